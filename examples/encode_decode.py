@@ -13,6 +13,7 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 from encode_decode_pictures import draw
+from muon import Muon
 from tqdm import tqdm
 
 import worldnets as wn
@@ -87,8 +88,9 @@ def load_episodes(args):
 
 
 def train(model, replay, args):
-    """For `args.steps`, or else `args.seconds`. The rate falls to 0 over the last third."""
-    optimizer = wn.LaProp(model.parameters(), betas=(0.9, 0.99), warmup=20)
+    """For `args.steps`, or else `args.seconds`. The rate falls to 0 over the last half."""
+    matrices = Muon(p for p in model.parameters() if p.dim() > 1)
+    vectors = wn.LaProp((p for p in model.parameters() if p.dim() < 2), betas=(0.9, 0.99), warmup=0)
     large = any(math.prod(spec.shape) > 2**16 for spec in model.obs_space.leaves.values())
     batch_size = args.batch_size or (2 if large else 8)
     length, start = min(args.length, len(replay)), time.monotonic()
@@ -99,10 +101,12 @@ def train(model, replay, args):
             if done >= 1:
                 break
             loss = model(replay.sample(batch_size, length)).loss
-            optimizer.zero_grad()
+            model.zero_grad()
             loss.backward()
-            optimizer.param_groups[0]["lr"] = args.lr * min(1, 3 * (1 - done))
-            optimizer.step()
+            rate = args.lr * min(1, (step + 1) / 20, 2 * (1 - done))
+            for optimizer, factor in (matrices, 1), (vectors, 6):
+                optimizer.param_groups[0]["lr"] = rate * factor
+                optimizer.step()
             if step % 10 == 0:  # reading the loss makes a GPU wait
                 bar.set_postfix(step=step, loss=f"{loss.item():.1f}", refresh=False)
     print(f"Trained for {step:,} steps")
@@ -145,7 +149,7 @@ def evaluate(model, train_replay, test_replay):
     """Print each key's held-out errors; return a few windows to draw, and their caption."""
     length = min(WINDOW, len(test_replay))
     context, space = min(CONTEXT, length - 1), model.obs_space
-    batches = [test_replay.sample(8, length) for _ in range(12)]
+    batches = [test_replay.sample(8, length) for _ in range(32)]
     results = [reconstruct_and_dream(model, batch, context) for batch in batches]
     # No dream can foresee a new episode, so windows within one come first.
     resets = torch.cat([batch["is_first"][:, 1:].sum(1) for batch in batches])
@@ -187,11 +191,11 @@ def make_parser():
     add("--alignment", choices=["before", "after", "dreamerv3"], help="see wn.replay.EpisodeFolder")
     add("--frames", type=positive, default=7000, help="how many to collect for training")
     add("--size", choices=SIZES, default="demo", help="of the DreamerV3 preset")
-    add("--seconds", type=positive, default=95, help="of training")
+    add("--seconds", type=positive, default=90, help="of training")
     add("--steps", type=positive, help="of training, in place of --seconds")
     add("--batch-size", type=positive, help="sequences per step; 8, or 2 of large frames")
     add("--length", type=positive, default=3, help="of a sequence")
-    add("--lr", type=float, default=2e-3, help="the learning rate")
+    add("--lr", type=float, default=1.2e-3, help="the learning rate")
     add("--seed", type=int, default=0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("outputs"), help="the folder for the pictures")

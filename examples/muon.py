@@ -1,0 +1,45 @@
+"""Muon (Jordan et al. 2024): momentum whose singular values are all pushed towards 1.
+
+A game's constant background fills a few directions of each gradient. Under Adam or LaProp they drown
+the rest for thousands of steps; here every direction learns at one rate. `torch.optim.Muon` takes no
+convolutions or blocks, and works in bfloat16, which most CPUs emulate slowly.
+"""
+
+import torch
+
+QUINTIC = 3.4445, -4.775, 2.0315  # Jordan's: five rounds take most singular values to 0.7 ... 1.2
+
+
+def orthogonalize(x):
+    """`(G, M, N)` with the same singular vectors, and singular values near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    # Each round multiplies x by a polynomial of x x^T, so only (M, M) matrices need to take part.
+    (a, b, c), gram, total = QUINTIC, x @ x.mT, None
+    for rounds_left in reversed(range(5)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        total = factor if total is None else factor @ total
+        if rounds_left:
+            gram = factor @ gram @ factor
+    return total @ x
+
+
+class Muon(torch.optim.Optimizer):
+    """For matrices, `(blocks, in, out)` weights and convolutions. An entry moves by about `lr`."""
+
+    def __init__(self, params, lr=1e-3, momentum=0.9):
+        super().__init__(params, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in (each for each in group["params"] if each.grad is not None):
+                if not (state := self.state[weight]):
+                    state["average"] = torch.zeros_like(weight)
+                state["average"].lerp_(weight.grad, 1 - group["momentum"])
+                ahead = weight.grad.lerp(state["average"], group["momentum"])
+                blocks = ahead if ahead.dim() == 3 else ahead.flatten(1)[None]
+                rate = group["lr"] * max(blocks.shape[1:]) ** 0.5
+                weight.sub_(orthogonalize(blocks).reshape(weight.shape), alpha=rate)
