@@ -1,8 +1,8 @@
 """Muon (Jordan et al. 2024): momentum whose singular values are all pushed towards 1.
 
-A game's constant background fills a few directions of each gradient. Under Adam or LaProp they drown
-the rest for thousands of steps; here every direction learns at one rate. `torch.optim.Muon` takes no
-convolutions or blocks, and works in bfloat16, which most CPUs emulate slowly.
+A game's constant background fills a few directions of each gradient. Under LaProp they drown the
+rest for a long time; here every direction learns at one rate. `torch.optim.Muon` takes no
+convolutions or blocks, and works in bfloat16, which many CPUs emulate slowly.
 """
 
 import torch
