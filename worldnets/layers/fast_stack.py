@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from worldnets.kernels.conv import SpectralConv, fold_upsampling
+from worldnets.kernels.matmul import bmm
 from worldnets.kernels.pool import max_pool
 from worldnets.kernels.tape import Eager
 from worldnets.layers.fast_blocks import (
@@ -40,7 +41,7 @@ class _Stage:
         self.conv = conv = layer.conv if self.pooled else layer
         self.finish, self.size = finish, size
         self.spectral: SpectralConv | None = None
-        self.native = False
+        self.native, self.dense = False, size == (1, 1) and _stamps_kernel(conv)
         sides = []
         for i, side in enumerate(size):
             side *= 2 if self.folded else 1
@@ -60,7 +61,7 @@ class _Stage:
         possible = x.is_cpu and exact and _is_same(conv)
         if possible and SpectralConv.pays(self.weight, self.size, len(x), tile):
             self.spectral = SpectralConv(self.weight, self.size, use_native)
-        if self.spectral is None and len(x) > tile:
+        if self.spectral is None and not self.dense and len(x) > tile:
             self.weight = self.weight.contiguous(memory_format=torch.channels_last)
 
     def __call__(self, x: Tensor, spectral_next: bool) -> Tensor:
@@ -69,6 +70,9 @@ class _Stage:
             y = self.spectral(x.permute(1, 2, 0, 3))
             if self.pooled:  # frames and channels together act as the channels of one image
                 y = max_pool(y.flatten(2)[None], self.native).reshape(*self.output_size, frames, -1)
+        elif self.dense:
+            y = bmm(x.reshape(1, frames, -1), self.weight.flatten(1)[None], self.native)
+            y = y.view(frames, *self.weight.shape[1:]).permute(0, 2, 3, 1)
         else:
             x = x.contiguous().permute(0, 3, 1, 2)
             geometry = conv.stride, self.padding
@@ -100,6 +104,12 @@ def _is_same(conv: Any) -> bool:
         and conv.groups == 1
         and not conv.transposed
     )
+
+
+def _stamps_kernel(conv: Any) -> bool:
+    """Whether one input pixel becomes the whole kernel, which makes the layer a linear one."""
+    uncropped = conv.padding == conv.output_padding == (0, 0)
+    return conv.transposed and uncropped and conv.dilation == (1, 1) and conv.groups == 1
 
 
 def _is_known(layer: Any) -> bool:
