@@ -62,6 +62,17 @@ def test_convolutions(path, layer, widths, norm, activation, shape, spectral, ch
         assert_twins(net, path, both_ways(shape, channels_last), 2e-4)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"padding": 1}, {"output_padding": 1}, {"dilation": 2}, {"groups": 2}, {"bias": False}],
+)
+def test_a_decoder_that_starts_from_one_pixel(path, monkeypatch, change):
+    monkeypatch.setattr(fast_stack, "CPU_TILE", 1)
+    args = {"kernel_size": (5, 4), "stride": 2} | change
+    net = scrambled(wn.DeCNN(6, [4, 2], nn.ConvTranspose2d, args, activation=nn.ELU))
+    assert_twins(net, path, both_ways((7, 6, 1, 1)))
+
+
 @given(channels, norms, activations, st.integers(1, 40), st.sampled_from([1, 64, 131, 700]))
 def test_mlps(widths, norm, activation, inputs, rows):
     torch.manual_seed(0)

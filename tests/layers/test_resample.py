@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import worldnets as wn
 from tests.observations.samples import scramble
+from worldnets.layers.resample import Conv2d
 
 
 @pytest.mark.parametrize("kernel", [1, 3, 5])
@@ -34,3 +35,13 @@ def test_bad_kernels_and_input(kind):
         kind(2, 3, 4)
     with pytest.raises(ValueError, match=r"\(\.\.\., 2, H, W\), got \(4, 4, 2\)"):
         kind(2, 3)(torch.zeros(4, 4, 2))
+
+
+@pytest.mark.parametrize("frames", [1, 40])
+def test_conv2d_equals_torch_when_a_small_input_changes_layout(frames):
+    conv = Conv2d(16, 64, 4, stride=2)
+    x = torch.randn(frames, 6, 6, 16).movedim(-1, 1).requires_grad_()
+    found, wanted = conv(x), torch.conv2d(x, conv.weight, conv.bias, stride=2)
+    assert found.is_contiguous() == (frames == 1)
+    results = [(y, *torch.autograd.grad(y.sin().sum(), (x, conv.weight))) for y in (found, wanted)]
+    assert_close(*results, atol=1e-4, rtol=1e-4)

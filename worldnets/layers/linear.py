@@ -76,9 +76,12 @@ class BlockLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(self, x, self.in_features)
-        groups = x.unflatten(-1, self.weight.shape[:2])
-        y = torch.einsum("...gi,gio->...go", groups, self.weight).flatten(-2)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        groups = x.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)
+        if self.bias is None:
+            y = torch.bmm(groups, self.weight)
+        else:  # torch.compile would turn a bmm of one row into a slow loop, but leaves this alone
+            y = torch.baddbmm(self.bias.reshape(self.blocks, 1, -1), groups, self.weight)
+        return y.transpose(0, 1).reshape(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, blocks={self.blocks}"

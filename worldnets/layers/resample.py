@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -32,6 +33,12 @@ class Conv2d(nn.Conv2d):
         super().__init__(*args, **kwargs)
 
     reset_parameters = _reset
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Torch copies the weight to match a channels-last input: far dearer, on a small frame.
+        if x.is_cpu and not torch.compiler.is_exporting() and self.weight.numel() > 8 * x.numel():
+            x = x.contiguous()
+        return super().forward(x)
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
