@@ -11,7 +11,6 @@ from worldnets import builders
 from worldnets.functional import floor_kl, upcast
 from worldnets.kernels import native, private
 from worldnets.kernels.compiled import Compiled
-from worldnets.kernels.matmul import FEW_ROWS
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.fast_blocks import is_eager, is_untouched
 from worldnets.presets import Config
@@ -20,6 +19,8 @@ from worldnets.rssm.actions import action_schema, action_width
 from worldnets.spaces import Schema
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import as_tensor, common_lead
+
+_COMPILED_ROWS = 64  # from here on, the native kernels act without a compilation per shape
 
 
 class WorldModelOutput(NamedTuple):
@@ -230,7 +231,7 @@ class WorldModel(Composite):
         rssm, x = self.rssm, next(iter(leaves.values()))
         if type(rssm) is not RSSM or not (rssm.fast and rssm.accelerated):
             return False
-        if torch.is_grad_enabled() or not is_eager(x) or rows >= FEW_ROWS:
+        if torch.is_grad_enabled() or not is_eager(x) or rows >= _COMPILED_ROWS:
             return False
         parts = *private.modules(self.encoder), *private.modules(rssm)
         return is_untouched(*parts) and (x.is_cuda or native.library() is not None)

@@ -31,7 +31,9 @@ def path(request, monkeypatch):
     if request.param == "graphs":
         emulation.install(monkeypatch)
     if request.param == "native":  # compiling the acting step is slow, and has a test of its own
-        monkeypatch.setattr(wn.world_model._compiled_step, "failed", True)
+        monkeypatch.setattr(
+            wn.world_model, "_compiled_step", wn.world_model._compiled_step.function
+        )
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "wn.accelerate")

@@ -155,7 +155,20 @@ def test_the_compiled_acting_step_follows_weights_hooks_and_errors():
         model.step(obs, action, False, wn.RSSMState(torch.zeros(2), torch.zeros(2)))
 
 
-def test_a_step_that_cannot_compile_warns_once_and_works(monkeypatch):
+def test_a_step_that_cannot_compile_warns_once_and_spares_other_models(monkeypatch):
+    bad, good = torch.nn.Identity(), torch.nn.Identity()
+
+    def compiled(model, x):
+        return 1 / 0 if model is bad else "compiled"
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled)
+    negate = Compiled(lambda model, x: -x)
+    with pytest.warns(RuntimeWarning, match="division by zero") as caught:
+        assert [negate(bad, 1), negate(bad, 2), negate(good, 3)] == [-1, -2, "compiled"]
+    assert len(caught) == 1
+
+
+def test_a_kernel_that_cannot_compile_warns_once_and_works(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: 1 / 0)
     negate = Compiled(lambda x: -x)
     with pytest.warns(RuntimeWarning, match="division by zero") as caught:

@@ -286,7 +286,8 @@ class RSSM(FastModule):
         if not self.fast or not is_eager(like):
             return Scan(*parts)
         capture = self.accelerated and graphs.CudaRecorder.accepts(like)
-        if capture and FastScan(*parts, (length, rows, False), observing).fused:
+        # Asked for one step of one row, which rearranges no weights.
+        if capture and FastScan(*parts, (1, 1, False), observing).fused:
             return GraphScan(*parts, observing, self._graphs)
         use = length, rows, use_native(self, like)
         return FastScan(*parts, use, observing) if FastScan.pays(use, observing) else Scan(*parts)
