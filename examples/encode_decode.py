@@ -21,6 +21,7 @@ import worldnets as wn
 # In two minutes on a CPU, more channels under smaller kernels learn more than the plain 1m size.
 DEMO = wn.presets.dreamer_v3("1m", depth=8, kernel=3, classes=8)
 SIZES = ["demo", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
+TRAIN_UNTIL = 155  # seconds from the start, which leaves time to score and to draw
 CONTEXT, WINDOW = 4, 16  # a dream starts from CONTEXT real steps, and ends at WINDOW
 
 
@@ -194,7 +195,7 @@ def make_parser():
     add("--alignment", choices=["before", "after", "dreamerv3"], help="see wn.replay.EpisodeFolder")
     add("--frames", type=positive, default=7000, help="how many to collect for training")
     add("--size", choices=SIZES, default="demo", help="of the DreamerV3 preset")
-    add("--seconds", type=positive, default=90, help="of training")
+    add("--seconds", type=positive, help="of training; by default the run fits in three minutes")
     add("--steps", type=positive, help="of training, in place of --seconds")
     add("--batch-size", type=positive, help="sequences per step; 8, or 2 of large frames")
     add("--length", type=positive, default=3, help="of a sequence")
@@ -220,6 +221,7 @@ def main(argv=None):
     config = DEMO if args.size == "demo" else wn.presets.dreamer_v3(args.size)
     model = wn.accelerate(wn.WorldModel(*spaces, config, **heads).to(device), device.type == "cpu")
     print(f"DreamerV3 with {sum(p.numel() for p in model.parameters()):,} parameters on {device}")
+    args.seconds = args.seconds or max(60, TRAIN_UNTIL - (time.perf_counter() - start))
     train(model, train_replay, args)
 
     source = args.env if args.data is None else args.data.resolve().name
