@@ -88,15 +88,16 @@ def load_episodes(args):
     return train, test, {"reward": folder.has_reward, "continuation": folder.has_terminal}
 
 
-def has_large_frames(model):
-    return any(math.prod(spec.shape) > 2**16 for spec in model.obs_space.leaves.values())
+def default_batch_size(model):
+    large = any(math.prod(spec.shape) > 2**16 for spec in model.obs_space.leaves.values())
+    return 2 if large else 8
 
 
 def train(model, replay, args):
     """For `args.steps`, or else `args.seconds`. The rate falls to 0 over the last half."""
     matrices = Muon(p for p in model.parameters() if p.dim() > 1)
     vectors = wn.LaProp((p for p in model.parameters() if p.dim() < 2), betas=(0.9, 0.99), warmup=0)
-    batch_size = args.batch_size or (2 if has_large_frames(model) else 8)
+    batch_size = args.batch_size or default_batch_size(model)
     length, start = min(args.length, len(replay)), time.monotonic()
     with tqdm(desc="Training", total=1, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
         for step in itertools.count():
@@ -153,7 +154,7 @@ def evaluate(model, train_replay, test_replay):
     """Print each key's held-out errors; return a few windows to draw, and their caption."""
     length = min(WINDOW, len(test_replay))
     context, space = min(CONTEXT, length - 1), model.obs_space
-    batches = [test_replay.sample(2 if has_large_frames(model) else 8, length) for _ in range(32)]
+    batches = [test_replay.sample(default_batch_size(model), length) for _ in range(32)]
     results = [reconstruct_and_dream(model, batch, context) for batch in batches]
     # No dream can foresee a new episode, so windows within one come first.
     resets = torch.cat([batch["is_first"][:, 1:].sum(1) for batch in batches])

@@ -35,7 +35,7 @@ class Conv2d(nn.Conv2d):
     reset_parameters = _reset
 
     def forward(self, x: Tensor) -> Tensor:
-        # Torch copies the weight to match a channels-last input: far dearer, on a small frame.
+        # Torch would copy the weight into the input's layout; a small input is cheaper to copy.
         if x.is_cpu and not torch.compiler.is_exporting() and self.weight.numel() > 8 * x.numel():
             x = x.contiguous()
         return super().forward(x)
