@@ -42,7 +42,7 @@ def describe(name, value, seen):
             yield from describe(f"{name}.{member}", getattr(value, member), seen)
     elif not (inspect.isclass(value) or inspect.isfunction(value)) or not is_ours(value):
         yield name
-    elif seen.setdefault(value, name) != name:
+    elif seen is not None and seen.setdefault(value, name) != name:
         yield f"{name} = {seen[value]}"
     elif inspect.isfunction(value):
         yield name + signature(value)
@@ -57,8 +57,9 @@ def describe(name, value, seen):
             yield f"{name}.{key}" + (signature(member) if is_method else "")
 
 
-def public_api():
-    seen = {}
+def public_api(aliases=False):
+    """With `aliases`, a second name of one thing is described in full too."""
+    seen = None if aliases else {}
     modules = [wn, *map(importlib.import_module, COMPAT)]
     return [line for module in modules for line in describe(module.__name__, module, seen)]
 
