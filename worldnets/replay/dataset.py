@@ -3,12 +3,12 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from worldnets.replay.ring import Ring
+from worldnets.spaces.batch import Batch
 
 
 class Batches(IterableDataset):
@@ -16,7 +16,7 @@ class Batches(IterableDataset):
 
     def __init__(
         self,
-        draw: Callable[[np.random.Generator], dict[str, Any]],
+        draw: Callable[[np.random.Generator], Batch],
         ring: Ring,
         rng: np.random.Generator,
         count: int | None,
@@ -24,7 +24,7 @@ class Batches(IterableDataset):
         self._draw, self._ring, self._rng, self._count = draw, ring, rng, count
         ring.publish()
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Batch]:
         rng, first, stride, warned = self._rng, 0, 1, False
         if worker := get_worker_info():  # each holds a copy of one generator, so they must part
             rng = np.random.default_rng([worker.seed, int(rng.integers(2**63))])

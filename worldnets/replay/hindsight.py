@@ -11,7 +11,7 @@ from worldnets.replay.archive import Reader
 from worldnets.replay.columns import Rows, as_array, positive
 from worldnets.replay.goals import STRATEGIES, goal_rows
 from worldnets.replay.ring import pick
-from worldnets.replay.sequences import Batch, SequenceReplay
+from worldnets.replay.sequences import SequenceReplay
 from worldnets.spaces import Schema, Vector
 from worldnets.spaces.values import Device
 
@@ -153,13 +153,18 @@ class HindsightReplay(SequenceReplay):
             rows["is_last"][reached] |= success
 
     def _windows(
-        self, count: int, length: int, rng: np.random.Generator, start: np.ndarray, stop: np.ndarray
+        self,
+        lanes: np.ndarray,
+        steps: np.ndarray,
+        rng: np.random.Generator,
+        start: np.ndarray,
+        stop: np.ndarray,
     ) -> tuple[Rows, np.ndarray]:
-        rows, oldest = super()._windows(count, length, rng, start, stop)
+        rows, oldest = super()._windows(lanes, steps, rng, start, stop)
         closed = rows["is_last"] | rows["is_terminal"]
         closed[:, :-1] |= rows["is_first"][:, 1:]
         closed[:, -1] = True
-        segments = (closed.cumsum() - closed.ravel()).reshape(count, length)
+        segments = (closed.cumsum() - closed.ravel()).reshape(steps.shape)
         # Drawn from a segment's last row, a future goal lies ahead of every row in it.
         goals, sources = self._new_goals(rows["index"][closed], rng, start, stop)
         chosen = (rng.random(len(goals)) < self._relabel_prob)[segments]
@@ -174,7 +179,7 @@ class HindsightReplay(SequenceReplay):
             rows["is_last"][opens, t + 1] = recorded["is_last"][opens, t + 1]
         return rows, np.concatenate([oldest, sources])
 
-    def sample_transitions(self, batch_size: int, *, device: Device = None) -> Batch:
+    def sample_transitions(self, batch_size: int, *, device: Device = None) -> dict[str, Any]:
         """Draw single steps uniformly, with replacement, as tensors `(batch_size, ...)`.
 
         Returns:

@@ -1,7 +1,7 @@
 """Replay of consecutive rows."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,16 +9,16 @@ import torch
 from torch.utils.data import IterableDataset
 
 from worldnets._files import PathLike
-from worldnets.replay import archive
+from worldnets.replay import archive, windows
 from worldnets.replay.columns import Columns, Rows, as_array, positive
 from worldnets.replay.dataset import Batches
-from worldnets.replay.ring import Ring, pick
+from worldnets.replay.ring import Ring
 from worldnets.spaces import Schema
+from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import Device
 
 Replay = TypeVar("Replay", bound="SequenceReplay")
-Batch = dict[str, Any]
 
 
 class SequenceReplay:
@@ -172,21 +172,58 @@ class SequenceReplay:
         """Whether some environment holds `length` rows."""
         return bool((self._ring.stop - self._ring.start).max() >= positive(length, "length"))
 
-    def sample(self, batch_size: int, length: int, *, device: Device = None) -> Batch:
+    def sample(
+        self, batch_size: int, length: int, *, device: Device = None, within_episode: bool = False
+    ) -> Batch:
         """Draw windows, with replacement, as tensors `(batch_size, length, ...)` of their own.
+
+        With `within_episode`, the draw is uniform over the windows that stay inside one episode.
 
         Returns:
             `obs`, `prev_action`, `reward`, `is_first`, `is_last` and `is_terminal` as they were
             added; `index`, which names each row for `update`; and `extras`, if there are any.
         """
         sizes = positive(batch_size, "batch_size"), positive(length, "length")
-        return self._batch(*sizes, device, self._rng)
+        return self._batch(*sizes, device, self._rng, within_episode)
 
-    def _batch(self, count: int, length: int, device: Device, rng: np.random.Generator) -> Batch:
-        rows = self._consistent(functools.partial(self._windows, count, length, rng))
-        return self._tensors(rows, device)
+    def _batch(
+        self,
+        count: int,
+        length: int,
+        device: Device,
+        rng: np.random.Generator,
+        within_episode: bool = False,
+    ) -> Batch:
+        choose = windows.within_episodes if within_episode else windows.anywhere
 
-    def _tensors(self, rows: Rows, device: Device) -> Batch:
+        def draw(start: np.ndarray, stop: np.ndarray) -> tuple[Rows, np.ndarray]:
+            lanes, firsts = choose(self._ring, start, stop, count, length, rng)
+            return self._windows(lanes, firsts[:, None] + np.arange(length), rng, start, stop)
+
+        return self._tensors(self._consistent(draw), device)
+
+    def _windows(
+        self,
+        lanes: np.ndarray,
+        steps: np.ndarray,
+        rng: np.random.Generator,
+        start: np.ndarray,
+        stop: np.ndarray,
+    ) -> tuple[Rows, np.ndarray]:
+        """The rows at `steps` `(B, T)` of `lanes` `(B,)`, and the oldest indices that were read."""
+        ring = self._ring
+        rows = ring.read(self._columns.specs, ring.slots(lanes[:, None], steps))
+        rows["index"] = steps * ring.lanes + lanes[:, None]
+        return rows, rows["index"][:, 0]
+
+    def _column(self, name: str) -> Iterator[np.ndarray]:
+        """Views of all rows held of one column, such as "obs/image", a few megabytes at a time."""
+        ring, column = self._ring, self._ring.data[name]
+        size = max(1, 2**22 // column.strides[0])
+        for span in (span for lane in range(ring.lanes) for span in ring.spans(lane)):
+            yield from (column[span][i : i + size] for i in range(0, span.stop - span.start, size))
+
+    def _tensors(self, rows: Rows, device: Device) -> Any:
         tensors = {name: torch.from_numpy(value) for name, value in rows.items()}
         if device is not None:
             tensors = {name: value.to(device) for name, value in tensors.items()}
@@ -201,25 +238,6 @@ class SequenceReplay:
             steps, lanes = np.divmod(oldest_read, ring.lanes)
             if (steps >= ring.start[lanes]).all():
                 return rows
-
-    def _windows(
-        self, count: int, length: int, rng: np.random.Generator, start: np.ndarray, stop: np.ndarray
-    ) -> tuple[Rows, np.ndarray]:
-        """Windows among the steps from `start` to `stop`, and the oldest indices they read."""
-        ring, choices = self._ring, np.maximum(stop - start - (length - 1), 0)
-        if not choices.any():
-            fix = "Add more rows first; `can_sample` says when there are enough."
-            if length > ring.size:
-                fix = f"Each holds at most capacity / num_envs = {ring.size}: raise `capacity`."
-            raise ValueError(
-                f"Cannot sample {length} consecutive rows: no environment has more than "
-                f"{(stop - start).max()}. {fix}"
-            )
-        lanes, offsets = pick(choices, count, rng)
-        steps = (start[lanes] + offsets)[:, None] + np.arange(length)
-        rows = ring.read(self._columns.specs, ring.slots(lanes[:, None], steps))
-        rows["index"] = steps * ring.lanes + lanes[:, None]
-        return rows, rows["index"][:, 0]
 
     def dataset(self, batch_size: int, length: int, batches: int | None = None) -> IterableDataset:
         """`batches` samples, or endless ones, for `DataLoader(dataset, batch_size=None)`.
