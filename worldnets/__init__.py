@@ -1,8 +1,20 @@
 """Dreamer-style world-model layers for PyTorch."""
 
-from worldnets import distributions, functional, init, io, presets, replay, rssm, spaces, training
+from worldnets import (
+    distributions,
+    evaluation,
+    functional,
+    init,
+    io,
+    presets,
+    replay,
+    rssm,
+    spaces,
+    training,
+)
 from worldnets._version import __version__
 from worldnets.actor_critic import Actor, Critic
+from worldnets.evaluation import evaluate
 from worldnets.fast import accelerate, set_fast, set_recompute
 from worldnets.heads import ScalarHead
 from worldnets.init import per_layer_ortho_init_weights
@@ -71,6 +83,8 @@ __all__ = [
     "create_layer_with_args",
     "create_layers",
     "distributions",
+    "evaluate",
+    "evaluation",
     "export_step",
     "frozen",
     "functional",

@@ -8,7 +8,7 @@ import torchinfo
 from torch import nn
 from torchinfo.layer_info import LayerInfo
 
-from worldnets.layers.base import placement
+from worldnets.layers.base import evaluating, placement
 
 
 def summary(model: nn.Module, *inputs: Any, **options: Any) -> torchinfo.ModelStatistics:
@@ -33,17 +33,14 @@ def summary(model: nn.Module, *inputs: Any, **options: Any) -> torchinfo.ModelSt
     if not inputs:
         return torchinfo.summary(model, **options)
     device = placement(model)[0] if list(model.parameters()) else torch.device("cpu")
-    modes = [(module, module.training) for module in model.modules()]
     # torchinfo rebuilds containers in `input_data`, which breaks a NamedTuple and NumPy leaves.
     feed = model.register_forward_pre_hook(lambda *_: inputs)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with evaluating(model), torch.random.fork_rng([device] if device.type == "cuda" else []):
             stand_in = list(_tensors(inputs)) or [torch.zeros(0)]
             table = torchinfo.summary(model, input_data=stand_in, **options)
     finally:
         feed.remove()
-        for module, training in modes:
-            module.training = training
     if table.formatting.hide_recursive_layers:
         table.summary_list = _one_row_each(table.summary_list)
     return table

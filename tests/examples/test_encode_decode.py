@@ -1,13 +1,10 @@
 import importlib
-import re
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-
-import worldnets as wn
 
 BRIEFLY = ["--steps", "2", "--batch-size", "2", "--length", "4", "--device", "cpu"]
 
@@ -19,8 +16,8 @@ def example(monkeypatch, tmp_path):
     return importlib.import_module("encode_decode")
 
 
-def printed(name, text):
-    return [float(x) for x in re.findall(rf"^  {name} +(\S+)$", text, re.M)]
+def errors(key="obs"):
+    return json.loads(Path("outputs/report.json").read_text())[key]
 
 
 def check_pictures(stem, frames):
@@ -31,60 +28,35 @@ def check_pictures(stem, frames):
 @pytest.mark.parametrize(
     "env, stem",
     [
-        ("crafter", "crafter"),
-        ("Pendulum-v1", "Pendulum-v1"),
+        ("pendulum-pixels", "pendulum-pixels"),
+        pytest.param("crafter", "crafter", marks=pytest.mark.slow),
+        pytest.param("Pendulum-v1", "Pendulum-v1", marks=pytest.mark.slow),
         pytest.param("FrozenLake-v1", "FrozenLake-v1", marks=pytest.mark.slow),
         pytest.param("ALE/Pong-v5", "ALE_Pong-v5", marks=pytest.mark.slow),
     ],
 )
-def test_it_reports_and_draws_an_environment(example, capsys, env, stem):
+def test_it_reports_and_draws_an_environment(example, capsys, monkeypatch, env, stem):
+    monkeypatch.setattr(example, "CONTEXT", 1)
+    monkeypatch.setattr(example, "HORIZON", 2)
     example.main(["--env", env, "--frames", "20", *BRIEFLY])
-    text = capsys.readouterr().out
-    (error,), (baseline,) = (printed(n, text) for n in ("reconstruction", r"\w+ (?:frame|value)"))
-    assert printed("ratio", text) == [pytest.approx(error / baseline, rel=0.1)]
-    check_pictures(stem, 16)
+    table = capsys.readouterr().out.splitlines()
+    printed = next(line for line in table if line.startswith("obs")).split()[-5:]
+    means = [np.mean(each) for each in errors().values()]
+    assert list(map(float, printed)) == pytest.approx(means, rel=0.01)
+    check_pictures(stem, 3)
 
 
-def test_it_learns_own_episodes_without_actions_or_rewards(example, capsys):
+def test_it_learns_own_short_episodes_without_actions_or_rewards(example):
     Path("mine").mkdir()
-    for i, level in enumerate([0, 200, 0, 200, 0]):
+    for i, level in enumerate([0, 200] * 5):
         np.savez(f"mine/{i}.npz", frame=np.full((6, 8, 8, 3), level, np.uint8))
     example.main(
         ["--data", "mine", *BRIEFLY, "--steps", "40", "--batch-size", "8", "--length", "2"]
     )
-    text = capsys.readouterr().out
-    assert printed("mean frame", text) == [pytest.approx((100 / 255) ** 2, rel=0.2)]
-    assert printed("ratio", text)[0] < 0.4
+    found = errors("obs/frame")
+    assert found["mean_value"] == pytest.approx([(100 / 255) ** 2] * 3)
+    assert found["reconstruction"][0] < 0.4 * found["mean_value"][0]
     check_pictures("mine", 6)
-
-
-def test_the_dream_gets_the_actions_but_no_later_observation(example):
-    model = wn.WorldModel(
-        wn.spaces.Vector((2,)), wn.spaces.Vector((1,)), wn.presets.dreamer_v3("1m")
-    )
-
-    def run(changed=None):
-        batch = model.example_batch(1, 6)
-        if changed:
-            batch[changed][:, 3] = 1
-        torch.manual_seed(0)
-        return torch.stack(example.reconstruct_and_dream(model, batch, 3)[""])[:, 0]
-
-    assert (run("obs") != run()).any(-1)[:, 3].tolist() == [True, True, False]
-    assert torch.equal(run("obs")[2], run()[2])
-    assert (run("prev_action") != run()).any(-1)[2].tolist() == [False] * 3 + [True] * 3
-
-
-@pytest.mark.parametrize("layout", ["HW", "HWC", "CHW", "THWC", "TCHW"])
-def test_every_layout_is_drawn_upright(example, layout):
-    shape = [{"T": 2, "H": 4, "W": 6, "C": 3}[axis] for axis in layout]
-    x = torch.zeros(3, 1, 1, *shape)
-    x.select(3 + layout.index("H"), 0).fill_(5)
-    rgb = importlib.import_module("encode_decode_pictures").to_rgb(
-        wn.spaces.Image(shape, float, layout), x
-    )
-    assert rgb.shape == (3, 1, 1, 4, 6, 3)
-    assert (rgb[..., 0, :, :] == 255).all() and not rgb[..., 1:, :, :].any()
 
 
 @pytest.mark.parametrize(

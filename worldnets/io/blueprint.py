@@ -9,14 +9,12 @@ import torch
 from torch import nn
 
 from worldnets.actor_critic import Actor, Critic
+from worldnets.layers.base import COMPILED
 from worldnets.presets import Config
 from worldnets.spaces import Schema
 from worldnets.world_model import WorldModel
 
 Saved = WorldModel | Actor | Critic
-
-# `torch.compile(module)` holds the module under this name, which then shows up in every key.
-WRAPPED = "_orig_mod"
 
 
 def describe(model: Saved) -> dict[str, Any]:
@@ -98,7 +96,7 @@ def _is_data(value: Any) -> bool:
 
 def _parts(model: nn.Module) -> dict[str, nn.Module]:
     return {
-        ".".join(part for part in name.split(".") if part != WRAPPED): module
+        ".".join(part for part in name.split(".") if part != COMPILED): module
         for name, module in model.named_modules()  # a wrapped module replaces its wrapper
     }
 

@@ -12,19 +12,13 @@ from torch import nn
 from worldnets._files import PathLike, atomic_path
 from worldnets._version import __version__
 from worldnets.io import blueprint
+from worldnets.layers.base import COMPILED, unwrap
 from worldnets.spaces.values import Device
 
 FORMAT = 1
 _ENTRY = "worldnets"  # of the file's metadata
 _DTYPES = ("F16", "BF16", "F32", "F64")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
-
-
-def _unwrap(model: Any) -> Any:
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(model.module)
-    inner = getattr(model, blueprint.WRAPPED, None)
-    return model if inner is None else _unwrap(inner)
 
 
 def _mismatch(shapes: Mapping[str, Sequence[int]], model: nn.Module) -> str | None:
@@ -50,7 +44,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     The model may be compiled or wrapped in DistributedDataParallel. One that holds parts of your
     own is refused, since `load` could not build them: use its `state_dict`.
     """
-    model = _unwrap(model)
+    model = unwrap(model)
     if not isinstance(model, blueprint.Saved):
         raise TypeError(
             f"wn.save(model, path) takes a WorldModel, an Actor or a Critic, got "
@@ -62,7 +56,7 @@ def save(model: nn.Module, path: PathLike) -> None:
             raise _own_parts(model, f"its `{name}` is a class that no preset names")
     header = json.dumps(description)
     rebuilt = blueprint.build(json.loads(header))
-    state = {k.replace(f"{blueprint.WRAPPED}.", ""): x for k, x in model.state_dict().items()}
+    state = {k.replace(f"{COMPILED}.", ""): x for k, x in model.state_dict().items()}
     reason = blueprint.difference(model, rebuilt)
     reason = reason or _mismatch({name: x.shape for name, x in state.items()}, rebuilt)
     if reason:

@@ -2,12 +2,19 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from worldnets.kernels import private
+
+Module = TypeVar("Module", bound=nn.Module)
+
+# `torch.compile(module)` holds the module under this name, which then shows up in every key.
+COMPILED = "_orig_mod"
 
 
 class Composite(nn.Module):
@@ -43,6 +50,26 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     if parameter is None:
         raise ValueError(f"This {type(module).__name__} has no parameters to tell its device by.")
     return parameter.device, parameter.dtype
+
+
+def unwrap(model: Module) -> Module:
+    """The module inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = getattr(model, COMPILED, None)
+    return model if inner is None else unwrap(inner)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Within the block `model` is in eval mode; afterwards each part has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def as_size(value: Any, name: str, least: int = 1) -> int:

@@ -1,0 +1,146 @@
+"""The result of an evaluation, in words and in pictures."""
+
+import importlib.util
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from worldnets.evaluation.forecast import Forecast, forecast
+from worldnets.evaluation.picture import Picture, Scene
+from worldnets.layers.base import unwrap
+from worldnets.spaces import Discrete, Image
+from worldnets.spaces.batch import Batch
+from worldnets.world_model import WorldModel
+
+_USES_ACTIONS = 1.1  # the least factor by which shuffled actions must raise the error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What `wn.evaluate` returns. Printing it gives a table; the pictures need an extra."""
+
+    errors: dict[str, dict[str, Tensor]]
+    """By the names of `out.losses`, then by "prediction", "reconstruction", "shuffled_actions",
+    "last_value" and "mean_value": the `(horizon,)` error at each step."""
+    context: int
+    horizon: int
+    windows: int
+    _shown: dict[str, Forecast]
+
+    def draw(
+        self, key: str | None = None, *, animated: bool = False, title: str | None = None
+    ) -> Picture:
+        """Truth, reconstruction and dream of a few windows: frames for an image, else curves.
+
+        Args:
+            key: One of `errors`; by default the first image, or else the first key.
+            animated: Make a GIF, not a still.
+            title: By default the key.
+        """
+        key = _choose(self._shown, key)
+        spec, truth, reconstruction, (dream, _) = self._shown[key]
+        seen = {"Truth": truth.float(), "Reconstruction": reconstruction.float()}
+        dreamt = {"Dream": _after(reconstruction, dream, self.context)}
+        caption = f"The dream {self._verdict(key)}."
+        return _draw(Scene(spec, seen, dreamt, self.context, title or key, caption), animated)
+
+    def plot(self) -> Picture:
+        """Every key's errors against the horizon."""
+        _require_extra()
+        from worldnets.evaluation import plots
+
+        errors = {_printable(name): kinds for name, kinds in self.errors.items()}
+        return plots.errors(errors, "Prediction error", self._method())
+
+    def _method(self) -> str:
+        return f"{self.windows} windows: {self.context} steps seen, then {self.horizon} predicted."
+
+    def _verdict(self, key: str) -> str:
+        mean = {kind: float(errors.mean()) for kind, errors in self.errors[key].items()}
+        error, shuffled = mean["prediction"], mean["shuffled_actions"]
+        baseline = min(mean["last_value"], mean["mean_value"])
+        if not math.isfinite(error):
+            return "is not finite"
+        if not baseline:
+            return "cannot beat the baselines, since the value never changes"
+        quality = "beats both baselines" if error < baseline else "does not beat both baselines"
+        actions = "uses the actions" if shuffled > _USES_ACTIONS * error else "ignores the actions"
+        factor = f" (shuffled: {shuffled / error:.2f} times the error)" if error else ""
+        return (
+            f"{quality} ({error / baseline:.2f} of the better one's error), and {actions}{factor}"
+        )
+
+    def __repr__(self) -> str:
+        rows = [["", *(kind.replace("_", " ") for kind in next(iter(self.errors.values())))]]
+        for name, kinds in self.errors.items():
+            label = _printable(name) + " (missed)" * isinstance(self._shown[name].spec, Discrete)
+            rows.append([label, *(f"{errors.mean():.3g}" for errors in kinds.values())])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        verdicts = [f"{_printable(name)} {self._verdict(name)}." for name in self.errors]
+        return "\n".join([f"Mean squared error on {self._method()}", *table, *verdicts])
+
+
+def what_if(
+    model: WorldModel,
+    start: Batch,
+    plans: Mapping[str, object],
+    key: str | None = None,
+    *,
+    animated: bool = False,
+    title: str | None = None,
+) -> Picture:
+    """Draw the dreams that follow one start under different actions.
+
+    Args:
+        start: The steps that the model sees, `(B, T, ...)`, as from `replay.sample`.
+        plans: Raw actions `(B, H, ...)` by label, all of one length.
+        key, animated, title: As for `Report.draw`.
+    """
+    _require_extra()
+    model, context = unwrap(model), start["is_first"].shape[-1]
+    leads = {label: model.action_space.tensors(plan)[1] for label, plan in plans.items()}
+    if len(set(leads.values())) != 1:
+        raise ValueError(f"`plans` must hold actions (B, H, ...) of one shape; got {leads}.")
+    results = forecast(model, start, context, plans.values())
+    key = _choose(results, key)
+    spec, _, reconstruction, dreams = results[key].first(4)
+    pairs = zip(plans, dreams, strict=True)
+    dreamt = {label: _after(reconstruction, dream, context) for label, dream in pairs}
+    caption = "The same start under different actions."
+    return _draw(Scene(spec, {}, dreamt, context, title or key, caption), animated)
+
+
+def _choose(results: Mapping[str, Forecast], key: str | None) -> str:
+    if key is None:
+        return max(results, key=lambda name: isinstance(results[name].spec, Image))
+    if key not in results:
+        raise ValueError(f"`key` must be one of {list(results)}, got {key!r}.")
+    return key
+
+
+def _after(reconstruction: Tensor, dream: Tensor, context: int) -> Tensor:
+    return torch.cat((reconstruction[:, :context], dream), 1).float()
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def _require_extra() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("Pictures need an extra: pip install 'worldnets[pictures]'.")
+
+
+def _draw(scene: Scene, animated: bool) -> Picture:
+    _require_extra()
+    from worldnets.evaluation import plots, strips
+
+    dreamt = {_printable(str(label)): x for label, x in scene.dreamt.items()}
+    scene = scene._replace(title=_printable(scene.title), dreamt=dreamt)
+    if isinstance(scene.spec, Image):
+        return (strips.animation if animated else strips.still)(scene, scene.spec)
+    return (plots.animation if animated else plots.still)(scene)

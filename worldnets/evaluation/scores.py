@@ -1,0 +1,130 @@
+"""Open-loop prediction errors, beside the baselines that give them meaning."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from worldnets.evaluation.forecast import Forecast, cut, forecast
+from worldnets.evaluation.report import Report
+from worldnets.layers.base import as_size, unwrap
+from worldnets.observations import keys
+from worldnets.replay import SequenceReplay
+from worldnets.spaces import Discrete, Image
+from worldnets.spaces.batch import Batch
+from worldnets.spaces.specs import Spec
+from worldnets.world_model import WorldModel
+
+_BATCH_VALUES, _BATCH_ROWS = 2**22, 2**12  # a batch holds at most so many of each, or one window
+_MEAN_VALUES = 2**28  # of a larger column, a random share of the rows gives the mean
+_SHOWN = 4  # windows kept for the pictures
+
+
+def evaluate(
+    model: nn.Module,
+    replay: SequenceReplay,
+    context: int = 5,
+    horizon: int = 15,
+    windows: int = 256,
+    seed: int = 0,
+) -> Report:
+    """Score what `model` predicts from actions alone. Use a replay of held-out episodes.
+
+    The model sees `context` steps of each window, and then only the actions. It takes the mode of
+    every latent. Its training mode and all random states are left as they were.
+
+    Args:
+        model: A `WorldModel`, which may be compiled or wrapped in DistributedDataParallel.
+        replay: Gives the windows, each inside one episode, and the mean value.
+        context, horizon: Steps seen, and steps predicted.
+        windows: How many are drawn, with replacement.
+        seed: Of that draw.
+
+    Returns:
+        A `Report`: print it, read its `errors`, or draw it.
+    """
+    model = unwrap(model)
+    if not isinstance(model, WorldModel) or not isinstance(replay, SequenceReplay):
+        raise TypeError(
+            f"wn.evaluate takes a WorldModel and a SequenceReplay, got {type(model).__name__} and "
+            f"{type(replay).__name__}."
+        )
+    context, horizon = as_size(context, "context"), as_size(horizon, "horizon")
+    windows, rng = as_size(windows, "windows"), np.random.default_rng(as_size(seed, "seed", 0))
+    row_values = sum(math.prod(spec.shape) for spec in model.obs_space.leaves.values())
+    batch_size = max(1, min(_BATCH_VALUES // row_values, _BATCH_ROWS) // (context + horizon))
+
+    sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.zeros(())))
+    means: dict[str, Tensor] = {}
+    shown: dict[str, Forecast] = {}
+    for done in range(0, windows, batch_size):
+        # One window more than is scored, so that each can borrow the actions of the next.
+        count = min(batch_size, windows - done) + 1
+        drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
+        for name, result in _forecast_twice(model, drawn, context).items():
+            if not done:
+                means[name] = _mean_value(replay, name, result.spec, rng).to(result.truth.device)
+                shown[name] = result.first(_SHOWN)
+            for kind, guess in _guesses(result, means[name], context).items():
+                errors = _errors(result.spec, guess, result.truth[:, context:])
+                sums[name][kind] = sums[name][kind] + errors.cpu().double().sum(0)
+    means_by_kind = {
+        name: {kind: (total / windows).float() for kind, total in totals.items()}
+        for name, totals in sums.items()
+    }
+    return Report(means_by_kind, context, horizon, windows, shown)
+
+
+def _forecast_twice(model: WorldModel, drawn: Batch, context: int) -> dict[str, Forecast]:
+    """All windows but the last, under their own actions and under the next window's."""
+    own, borrowed, every, ahead = slice(-1), slice(1, None), slice(None), slice(context, None)
+    batch = Batch(
+        obs=cut(model.obs_space, drawn["obs"], own, every),
+        prev_action=cut(model.action_space, drawn["prev_action"], own, every),
+        is_first=drawn["is_first"][own],
+        reward=drawn["reward"][own],
+    )
+    plans = [cut(model.action_space, drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]
+    return forecast(model, batch, context, plans)
+
+
+def _guesses(result: Forecast, mean: Tensor, context: int) -> dict[str, Tensor]:
+    return {
+        "prediction": result.dreams[0],
+        "reconstruction": result.reconstruction[:, context:],
+        "shuffled_actions": result.dreams[1],
+        "last_value": result.truth[:, context - 1 : context],
+        "mean_value": mean,
+    }
+
+
+def _errors(spec: Spec, guess: Tensor, truth: Tensor) -> Tensor:
+    """`(B, H)`: the mean squared error, or for a discrete key the share of choices missed."""
+    if isinstance(spec, Discrete):
+        each = (guess.long() != truth.long()).float()
+    else:
+        scale = spec.high if isinstance(spec, Image) and spec.dtype == "uint8" else 1
+        dtype = torch.promote_types(truth.dtype, torch.float32)
+        each = (guess.to(dtype) - truth.to(dtype)).div_(scale).square_()
+    return each.reshape(*each.shape[:2], -1).mean(-1)
+
+
+def _mean_value(replay: SequenceReplay, name: str, spec: Spec, rng: np.random.Generator) -> Tensor:
+    """The mean of a column, or for a discrete key the commonest value of each choice."""
+    share, count = _MEAN_VALUES / (len(replay) * math.prod(spec.shape)), 0
+    total = np.zeros(spec.width if isinstance(spec, Discrete) else spec.shape)
+    for rows in replay._column(name):
+        if share < 1:
+            rows = rows[rng.choice(len(rows), math.ceil(share * len(rows)), replace=False)]
+        if isinstance(spec, Discrete):
+            for part in torch.from_numpy(rows).split(max(1, _BATCH_VALUES // spec.width)):
+                total += keys.one_hot_code(spec, part, torch.float32, name).sum(0).numpy()
+        else:
+            total += rows.sum(0, dtype=np.float64)
+        count += len(rows)
+    mean = torch.as_tensor(total / count)
+    if isinstance(spec, Discrete):
+        return keys.categorical(spec, mean).mode
+    return mean if spec.dtype == "float64" else mean.float()
