@@ -1,33 +1,104 @@
-"""Atomic file writes."""
+"""Atomic file writes, and working files that do not outlast a killed process for long."""
 
+import errno
+import glob
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 PathLike = str | os.PathLike[str]
+
+_TOKEN = "[0-9a-f]" * 8
+_NO_FOLDER_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
+
+
+def user_path(path: PathLike) -> Path:
+    """`path` with a leading `~` expanded. A name such as "~$table.csv" stays as it is."""
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if sys.platform != "win32":  # which refuses to delete open files anyway
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def claim(folder: Path, prefix: str, suffix: str) -> tuple[Path, IO[bytes]]:
+    """A new file that `remove_abandoned` spares until it is closed, or its process dies."""
+    while True:
+        path = folder / f"{prefix}{secrets.token_hex(4)}{suffix}"
+        file = open(path, "xb+", buffering=0)  # noqa: SIM115 (the caller closes it)
+        with suppress(OSError):  # some network file systems have no locks
+            _lock(file, wait=True)
+        if path.exists():
+            return path, file
+        file.close()  # another process took it for abandoned before it was locked
+
+
+def _workspace(claimed: Path) -> Path:
+    return claimed.with_suffix(".part")
+
+
+def _remove(claimed: Path) -> None:
+    shutil.rmtree(_workspace(claimed), ignore_errors=True)
+    with suppress(OSError):
+        claimed.unlink()
+
+
+def remove_abandoned(paths: Iterable[Path]) -> None:
+    """Delete those of these claimed files that killed processes left behind."""
+    for path in paths:
+        with suppress(OSError):
+            if sys.platform == "win32":
+                path.unlink()  # fails while its owner has it open
+                _remove(path)
+                continue
+            with open(path, "rb+") as file:
+                _lock(file, wait=False)
+                _remove(path)
+
+
+def _flush(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary sibling of `path`, which replaces it once the block has succeeded."""
-    target = Path(os.path.realpath(path))  # write through a symbolic link, not over it
+    """Yield a temporary path, whose file replaces `path` once the block has succeeded.
+
+    Of several writers at once, the last wins. What killed writers of `path` left is removed.
+    """
+    target = Path(os.path.realpath(user_path(path)))  # write through a symbolic link, not over it
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a file to write.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: create the folder {target.parent} first.")
-    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    prefix = f".{target.name[:56]}."  # cut, so that any name leaves room for the rest
+    remove_abandoned(target.parent.glob(f"{glob.escape(prefix)}{_TOKEN}.tmp"))
+    claimed, file = claim(target.parent, prefix, ".tmp")
     try:
+        file.write(b"%d\n" % os.getpid())  # tells whoever finds the file whose it is
+        # A folder of its own also catches the temporary files that a library makes beside ours.
+        _workspace(claimed).mkdir()
+        temporary = _workspace(claimed) / target.name
         yield temporary
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
+        _flush(temporary, os.O_RDWR)
         os.replace(temporary, target)
     finally:
-        temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is durable only once its folder is flushed
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        file.close()
+        _remove(claimed)
+    try:
+        _flush(target.parent, os.O_RDONLY)  # the rename is durable only once its folder is flushed
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_FLUSH:  # Windows and some mounts cannot flush a folder
+            raise

@@ -3,13 +3,13 @@
 import codecs
 import os
 
-from worldnets._files import PathLike
+from worldnets._files import PathLike, user_path
 
 
 def read_text(path: PathLike, max_bytes: int) -> str:
     """Decode UTF-8, UTF-16, UTF-32 with its byte-order mark, or else Windows-1252."""
     data = bytearray()
-    with open(os.fspath(path), "rb") as file:
+    with open(user_path(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         while size <= max_bytes and (chunk := file.read(2**20)):
             data += chunk

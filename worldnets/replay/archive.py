@@ -1,13 +1,11 @@
 """The saved form of a replay: a zip of one JSON header and one `.npy` file per column."""
 
-import glob
 import json
-import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +13,6 @@ import numpy as np
 
 from worldnets._files import PathLike, atomic_path
 from worldnets.replay.columns import Columns
-from worldnets.replay.memory import claim, remove_abandoned
 from worldnets.replay.ring import Ring
 from worldnets.spaces import Schema
 
@@ -70,23 +67,15 @@ def write(path: PathLike, columns: Columns, ring: Ring, settings: dict[str, Any]
         "stop": ring.stop.tolist(),
         **settings,
     }
-    with atomic_path(path) as temporary:
-        stem = glob.escape(temporary.name.rsplit(".", 2)[0])
-        remove_abandoned(temporary.parent.glob(f"{stem}.{'[0-9a-f]' * 8}.tmp"))
-        with open(temporary, "xb") as file:
-            with suppress(OSError):
-                claim(file)
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
-                for name in columns.specs:
-                    shape, _, dtype = _describe(ring, name)
-                    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array_header_1_0(member, fields)
-                        for block in _blocks(ring, name):
-                            member.write(block.data)
-            file.flush()
-            os.fsync(file.fileno())  # while the claim still holds
+    with atomic_path(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
+        for name in columns.specs:
+            shape, _, dtype = _describe(ring, name)
+            fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, fields)
+                for block in _blocks(ring, name):
+                    member.write(block.data)
 
 
 class Reader:

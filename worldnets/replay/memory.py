@@ -3,16 +3,13 @@
 import errno
 import mmap
 import os
-import secrets
 import shutil
-import sys
 import weakref
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from worldnets._files import PathLike
+from worldnets._files import PathLike, claim, remove_abandoned, user_path
 
 
 def available_memory() -> int | None:
@@ -41,25 +38,6 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 2**30:,.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
 
 
-def claim(file: IO[bytes]) -> None:
-    """Mark an open file as in use until it is closed, or its process dies."""
-    if sys.platform != "win32":  # which refuses to delete open files anyway
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def remove_abandoned(paths: Iterable[Path]) -> None:
-    """Delete the working files that killed processes left behind."""
-    for path in paths:
-        with suppress(OSError):
-            with open(path, "rb+") as file:
-                if not os.fstat(file.fileno()).st_size:  # so new that it may not be claimed yet
-                    continue
-                claim(file)
-            path.unlink()
-
-
 def _release(file: IO[bytes], path: Path, owner: int) -> None:
     file.close()
     if os.getpid() == owner:
@@ -82,7 +60,7 @@ def allocate(nbytes: int, directory: PathLike | None) -> tuple[mmap.mmap, Path |
             with suppress(OSError):
                 block.madvise(mmap.MADV_HUGEPAGE)
         return block, None
-    folder = Path(directory).expanduser().absolute()
+    folder = user_path(directory).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder.glob("worldnets-*.ring"))
     free = shutil.disk_usage(folder).free
@@ -92,11 +70,8 @@ def allocate(nbytes: int, directory: PathLike | None) -> tuple[mmap.mmap, Path |
             f"This replay needs {_size(nbytes)}, but {folder} has {_size(free)} free. "
             "Lower `capacity`, or choose another `directory`.",
         )
-    path = folder / f"worldnets-{secrets.token_hex(8)}.ring"
-    file = open(path, "xb+")  # noqa: SIM115 (held for as long as the block lives)
+    path, file = claim(folder, "worldnets-", ".ring")  # held for as long as the block lives
     try:
-        with suppress(OSError):  # some network file systems have no locks
-            claim(file)
         file.truncate(nbytes)
         if hasattr(os, "posix_fallocate"):  # a hole that cannot be filled later is a SIGBUS
             try:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from worldnets._files import PathLike
+from worldnets._files import PathLike, user_path
 from worldnets.replay import archive, windows
 from worldnets.replay.columns import Columns, Rows, as_array, positive
 from worldnets.replay.dataset import Batches
@@ -296,7 +296,7 @@ class SequenceReplay:
         directory: PathLike | None,
         options: Callable[[archive.Reader], dict[str, Any]],
     ) -> Replay:
-        with open(path, "rb") as file:
+        with open(user_path(path), "rb") as file:
             saved = archive.Reader(file, path)
             arguments = saved.obs_space, saved.action_space, saved.capacity, saved.num_envs
             try:

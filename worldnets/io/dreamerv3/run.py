@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from worldnets._files import PathLike
+from worldnets._files import PathLike, user_path
 from worldnets.actor_critic import Actor, Critic
 from worldnets.io.dreamerv3 import files, options, spaces, weights
 from worldnets.spaces.values import Device
@@ -47,7 +46,7 @@ def load_dreamerv3(
             them. By default their order in `obs_space`, with a warning.
         device: Where the weights go.
     """
-    logdir = Path(logdir).expanduser()
+    logdir = user_path(logdir)
     agent = files.read_config(logdir / "config.yaml")
     path = files.latest_checkpoint(logdir)
     params = files.read_params(path)
