@@ -16,8 +16,8 @@ import worldnets as wn
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 COMPAT = [f"worldnets.compat.{name}" for name in ("baselines", "her", "sb3", "trpo", "xuance")]
 # Each may import only from those before it.
-LAYERS = """_version _files spaces functional kernels init distributions layers observations rssm
-heads presets builders world_model fast inspection training actor_critic replay io
+LAYERS = """_version _files _tree spaces functional kernels init distributions layers observations
+rssm heads presets builders world_model fast inspection training actor_critic replay io
 __init__ compat"""
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from worldnets._files import PathLike, atomic_path
 from worldnets.actor_critic import Actor
 from worldnets.fast import set_fast
-from worldnets.io.listing import listed_leaves
 from worldnets.layers.base import placement
 from worldnets.rssm import RSSMState
 from worldnets.spaces import Schema
+from worldnets.spaces.schema import listed_leaves
 from worldnets.world_model import WorldModel
 
 

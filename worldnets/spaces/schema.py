@@ -1,36 +1,46 @@
 """A whole space: named leaves, and the nesting that holds them."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from worldnets import _tree
+from worldnets.spaces import nesting
 from worldnets.spaces.infer import infer_spec
 from worldnets.spaces.specs import Discrete, Image, Spec, Vector
 from worldnets.spaces.values import Device, as_tensor, check_value, common_lead, torch_dtype
 
+MAX_ENTRIES = 100_000
 _SPECS = {spec.__name__: spec for spec in (Image, Vector, Discrete)}
 
 
-def _join(prefix: str, key: Any) -> str:
-    return f"{prefix}/{key}" if prefix else str(key)
+def _without_absent(whole: _tree.Branch, built: _tree.Branch) -> _tree.Branch:
+    """Drop the entries of a dict that are None, or are dicts that have lost all their keys."""
+    if isinstance(whole, tuple) or isinstance(built, tuple):
+        return built
+    return {
+        name: value
+        for name, value in built.items()
+        if value is not None and not (isinstance(whole[name], dict) and whole[name] and not value)
+    }
 
 
-def _is_absent(value: Any, tree: Any) -> bool:
-    """Whether `value` is missing, or a dict that has lost all the keys of its `tree`."""
-    return value is None or (isinstance(tree, dict) and len(value) == 0 and len(tree) > 0)
+def _spec_to_json(spec: Spec) -> dict[str, object]:
+    fields = dataclasses.asdict(spec)
+    if isinstance(spec, Vector):
+        for bound in ("low", "high"):
+            fields[bound] = [x if x - x == 0 else str(x) for x in fields[bound]]
+    lists = {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
+    return {"kind": type(spec).__name__, **lists}
 
 
-# Not a closure: a recursive one is a reference cycle, which would keep whole batches alive.
-def _nest(tree: Any, leaves: Mapping[str, Any]) -> Any:
-    if isinstance(tree, str):
-        return leaves.get(tree)
-    if isinstance(tree, tuple):
-        return tuple(_nest(child, leaves) for child in tree)
-    built = {key: _nest(child, leaves) for key, child in tree.items()}
-    return {key: value for key, value in built.items() if not _is_absent(value, tree[key])}
+def _spec_from_json(_: _tree.Path, node: object) -> Spec:
+    fields = dict(node) if isinstance(node, Mapping) else {}
+    return _SPECS[fields.pop("kind")](**fields)
 
 
 class Schema:
@@ -54,7 +64,7 @@ class Schema:
 
     def __init__(
         self,
-        space: Any,
+        space: object,
         name: str = "obs",
         *,
         overrides: Mapping[str, Spec] | None = None,
@@ -62,42 +72,63 @@ class Schema:
     ) -> None:
         self.name = name
         leaves: dict[str, Spec] = {}
-        overrides = overrides or {}
+        overrides, entries = overrides or {}, itertools.count()
 
-        def resolve(node: Any, key: str) -> Any:
-            if isinstance(node, Schema):
-                node = node.unflatten(node.leaves)
-            if type(node).__name__ != "OneOf":  # has `spaces` too, but holds one at a time
-                children = getattr(node, "spaces", node)
-                if isinstance(children, Mapping):
-                    self._check_keys(children, key)
-                    order = sorted(children, key=str)
-                    return {k: resolve(children[k], _join(key, k)) for k in order}
-                if isinstance(children, tuple | list):
-                    return tuple(resolve(item, _join(key, i)) for i, item in enumerate(children))
+        def children(path: _tree.Path, node: object) -> _tree.Branch | None:
+            if next(entries) > MAX_ENTRIES:
+                raise ValueError(
+                    f"The {name} space has more than {MAX_ENTRIES:,} entries, which is the limit. "
+                    "Join them into arrays."
+                )
+            branch = nesting.space_children(path, _unwrapped(node))
+            return self._sorted(branch, path) if isinstance(branch, Mapping) else branch
+
+        def resolve(path: _tree.Path, leaf: object) -> str:
+            key = _tree.key(path)
             if key in leaves:
                 raise ValueError(f"Two entries are both called {self.label(key)}; rename one.")
-            leaves[key] = self._leaf(node, key, overrides.get(key), images)
+            leaves[key] = self._leaf(_unwrapped(leaf), key, overrides.get(key), images)
             return key
 
-        self._tree = resolve(space, "")
+        self._tree = _tree.map_leaves(resolve, space, children)  # each leaf is its own key
         self.leaves = dict(sorted(leaves.items()))
         if not leaves:
             raise ValueError(f"The {name} space is empty; it needs at least one key.")
         self.require(overrides, "overrides")
+        self._find_routes()
 
-    def _check_keys(self, children: Mapping[Any, Any], key: str) -> None:
-        for child in children:
-            if not isinstance(child, str | int) or child == "":
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(state)
+        self._find_routes()  # which the first release did not pickle
+
+    def _find_routes(self) -> None:
+        """Note the branches on the way to each leaf, which spares `flatten` a walk."""
+        branches: dict[_tree.Path, _tree.Branch] = {}
+
+        def note(path: _tree.Path, node: object) -> _tree.Branch | None:
+            branch = _tree.containers(path, node)
+            return None if branch is None else branches.setdefault(path, branch)
+
+        paths = {key: path for path, key in _tree.leaves(self._tree, note)}
+        self._routes = {
+            key: [(paths[key][:i], branches[paths[key][:i]], k) for i, k in enumerate(paths[key])]
+            for key in self.leaves
+        }
+
+    def _sorted(self, branch: Mapping[_tree.Name, object], path: _tree.Path) -> _tree.Branch:
+        for name in branch:
+            if not isinstance(name, str | int) or name == "":
                 raise ValueError(
-                    f"Keys of {self.label(key)} must be non-empty strings or integers; "
-                    f"rename {child!r}."
+                    f"Keys of {self.label(_tree.key(path))} must be non-empty strings or "
+                    f"integers; rename {name!r}."
                 )
+        return {name: branch[name] for name in sorted(branch, key=str)}
 
-    def _leaf(self, space: Any, key: str, override: Any, images: bool) -> Spec:
+    def _leaf(self, space: object, key: str, override: object, images: bool) -> Spec:
         if override is None:
-            known = isinstance(space, Spec)
-            return space if known else infer_spec(space, key, self.label(key), images)
+            if isinstance(space, Spec):
+                return space
+            return infer_spec(space, key, self.label(key), images)
         shape = getattr(space, "shape", None)
         if not isinstance(override, Spec) or (shape is not None and override.shape != tuple(shape)):
             raise ValueError(
@@ -126,46 +157,45 @@ class Schema:
 
         Missing ones (absent, or None) are an error unless `partial`.
         """
-        found: dict[str, Any] = {}
-        self._visit(self._tree, value, "", found)
-        missing = [self.label(key) for key in self.leaves if found[key] is None]
-        if missing and not partial:
+        found = {}
+        for key, route in self._routes.items():
+            node = value
+            for path, branch, name in route:
+                if node is None:
+                    break
+                if isinstance(branch, dict):
+                    if not hasattr(node, "keys"):
+                        raise self._misfit(path, f"a dict with the keys {list(branch)}", node)
+                    node = node[name] if name in node else None  # noqa: SIM401 (not only dicts)
+                elif isinstance(node, tuple | list) and len(node) == len(branch):
+                    node = node[int(name)]
+                else:
+                    raise self._misfit(path, f"a tuple of {len(branch)} items", node)
+            if node is not None:
+                found[key] = node
+        if len(found) < len(self.leaves) and not partial:
+            missing = [self.label(key) for key in self.leaves if key not in found]
             raise ValueError(f"Missing {missing}; pass every key of the {self.name} space.")
-        return {key: found[key] for key in self.leaves if found[key] is not None}
+        return found
 
-    def _visit(self, tree: Any, node: Any, key: str, found: dict[str, Any]) -> None:
-        if isinstance(tree, str):
-            found[tree] = node
-        elif isinstance(tree, dict):
-            if node is not None and not hasattr(node, "keys"):
-                raise ValueError(
-                    f"{self.label(key)} must be a dict with the keys {list(tree)}, like its "
-                    f"space; got {type(node).__name__}."
-                )
-            for k, child in tree.items():
-                present = node is not None and k in node
-                self._visit(child, node[k] if present else None, _join(key, k), found)
-        else:
-            if node is None:
-                node = [None] * len(tree)
-            if not isinstance(node, tuple | list) or len(node) != len(tree):
-                size = f" of {len(node)}" if isinstance(node, tuple | list) else ""
-                raise ValueError(
-                    f"{self.label(key)} must be a tuple of {len(tree)} items, like its space; "
-                    f"got {type(node).__name__}{size}."
-                )
-            for i, child in enumerate(tree):
-                self._visit(child, node[i], _join(key, i), found)
+    def _misfit(self, path: _tree.Path, wanted: str, node: object) -> ValueError:
+        size = f" of {len(node)}" if isinstance(node, tuple | list) else ""
+        return ValueError(
+            f"{self.label(_tree.key(path))} must be {wanted}, like its space; got "
+            f"{type(node).__name__}{size}."
+        )
 
-    def unflatten(self, leaves: Mapping[str, Any]) -> Any:
+    def unflatten(self, leaves: Mapping[str, object]) -> Any:
         """Nest values by key as the space is nested.
 
         An absent key is left out of a dict, and is None in a tuple.
         """
-        return _nest(self._tree, leaves)
+        return _tree.map_leaves(
+            lambda _, key: leaves.get(str(key)), self._tree, finish=_without_absent
+        )
 
     def tensors(
-        self, value: Any, device: Device = None
+        self, value: object, device: Device = None
     ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
         """Flatten, convert and check `value`; return its leaves and their leading dimensions."""
         leaves, leads = {}, {}
@@ -188,38 +218,18 @@ class Schema:
 
     def to_json(self) -> Any:
         """Plain lists and dicts that `from_json` reads back. Infinite bounds become strings."""
-
-        def dump(tree: Any) -> Any:
-            if isinstance(tree, dict):
-                return {"kind": "Dict", "items": [[k, dump(v)] for k, v in tree.items()]}
-            if isinstance(tree, tuple):
-                return {"kind": "Tuple", "items": [dump(child) for child in tree]}
-            spec = self.leaves[tree]
-            fields = dataclasses.asdict(spec)
-            if isinstance(spec, Vector):
-                for bound in ("low", "high"):
-                    fields[bound] = [x if x - x == 0 else str(x) for x in fields[bound]]
-            lists = {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
-            return {"kind": type(spec).__name__, **lists}
-
-        return dump(self._tree)
+        return _tree.map_leaves(
+            lambda _, key: _spec_to_json(self.leaves[str(key)]),
+            self._tree,
+            finish=nesting.json_branch,
+        )
 
     @classmethod
-    def from_json(cls, data: Any, name: str = "obs") -> "Schema":
+    def from_json(cls, data: object, name: str = "obs") -> "Schema":
         """The inverse of `to_json`. Anything else is a ValueError."""
-
-        def load(node: Any) -> Any:
-            fields = dict(node)
-            kind = fields.pop("kind")
-            if kind == "Dict":
-                return {key: load(child) for key, child in fields["items"]}
-            if kind == "Tuple":
-                return tuple(load(child) for child in fields["items"])
-            return _SPECS[kind](**fields)
-
         try:
-            return cls(load(data), name)
-        except (KeyError, TypeError, OverflowError, RecursionError) as error:
+            return cls(_tree.map_leaves(_spec_from_json, data, nesting.json_children), name)
+        except (KeyError, TypeError, OverflowError) as error:
             raise ValueError(f"Not a description of the {name} space: {error!r}.") from None
 
     def __eq__(self, other: object) -> bool:
@@ -232,3 +242,13 @@ class Schema:
 
     def __repr__(self) -> str:
         return f"Schema({self.unflatten(self.leaves)!r})"
+
+
+def _unwrapped(space: object) -> object:
+    return space.unflatten(space.leaves) if isinstance(space, Schema) else space
+
+
+def listed_leaves(space: object) -> list[tuple[str, object]]:
+    """Keys and leaves in the order in which `space` lists them, where `Schema.leaves` sorts."""
+    found = _tree.leaves(space, lambda path, node: nesting.space_children(path, _unwrapped(node)))
+    return [(_tree.key(path), _unwrapped(leaf)) for path, leaf in found]

@@ -1,5 +1,6 @@
 """Choosing a device, describing it, seeding, and moving observations to it."""
 
+import functools
 import operator
 import os
 import platform
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldnets import _tree
 from worldnets._version import __version__
 from worldnets.spaces.values import Device, as_tensor
 
@@ -42,7 +44,7 @@ def set_device(expected_device: str | int | torch.device) -> str:
     return "cpu"
 
 
-def _agent_device(agent: Any) -> torch.device:
+def _agent_device(agent: object) -> torch.device:
     for module in (getattr(agent, "policy", None), agent):
         if module is not None and hasattr(module, "parameters"):
             for weight in module.parameters():
@@ -50,13 +52,13 @@ def _agent_device(agent: Any) -> torch.device:
     return torch.device(getattr(getattr(agent, "config", None), "device", "cpu"))
 
 
-def collect_device_info(rank: int = 0, agent: Any = None) -> dict[str, Any]:
+def collect_device_info(rank: int = 0, agent: object = None) -> dict[str, str | int | None]:
     """Versions and hardware for a run's log, safe for JSON.
 
     The device is that of `agent.policy`, of `agent` if it is a module, or `agent.config.device`;
     without an agent it is the CPU. A failure is recorded under "device_info_error", not raised.
     """
-    info: dict[str, Any] = {
+    info: dict[str, str | int | None] = {
         "Platform": platform.platform(),
         "CUDA_Available": torch.cuda.is_available(),
         "Python": platform.python_version(),
@@ -92,7 +94,7 @@ def set_seed(seed: int) -> None:
     random.seed(seed)
 
 
-def obs_as_tensor(obs: Any, device: Device = None) -> Any:
+def obs_as_tensor(obs: object, device: Device = None) -> Any:
     """An array as a tensor, or a possibly nested mapping as a plain dict of them.
 
     Dtypes are kept, and memory is shared where torch can share it.
@@ -105,12 +107,15 @@ def obs_as_tensor(obs: Any, device: Device = None) -> Any:
             f"Expected an array, a tensor or a dict of them, got {type(obs).__name__}. Convert it "
             "with np.asarray."
         )
-    return _convert(obs, device, "obs")
+    return _tree.map_leaves(functools.partial(_convert, device), obs, _entries)
 
 
-def _convert(value: Any, device: Device, label: str) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _convert(item, device, f"{label}[{key!r}]") for key, item in value.items()}
+def _entries(_: _tree.Path, node: object) -> _tree.Branch | None:
+    return node if isinstance(node, Mapping) else None  # a list of numbers is one tensor
+
+
+def _convert(device: Device, path: _tree.Path, value: object) -> Tensor:
+    label = "obs" + "".join(f"[{name!r}]" for name in path)
     tensor = as_tensor(value, label=label)
     if tensor.is_floating_point() and not hasattr(value, "dtype"):
         tensor = torch.as_tensor(value)  # Python's floats take torch's default dtype

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from worldnets.io.listing import listed_leaves
 from worldnets.presets import Config
 from worldnets.spaces import Discrete, Image, Schema, Vector
+from worldnets.spaces.schema import listed_leaves
 from worldnets.spaces.specs import Spec
 
 # Official environments list these among their observations and actions; no network reads them.

@@ -1,0 +1,28 @@
+"""What counts as a branch in a space, and in its JSON form."""
+
+from collections.abc import Mapping
+
+from worldnets import _tree
+
+
+def space_children(path: _tree.Path, space: object) -> _tree.Branch | None:
+    """The parts of a Gymnasium Dict or Tuple, or of a plain one."""
+    if type(space).__name__ == "OneOf":  # has `spaces` too, but holds one at a time
+        return None
+    return _tree.containers(path, getattr(space, "spaces", space))
+
+
+def json_children(path: _tree.Path, node: object) -> _tree.Branch | None:
+    """The parts of a Dict or Tuple in what `Schema.to_json` gives."""
+    if not isinstance(node, Mapping):
+        raise TypeError(f"expected an object with a `kind`, got {type(node).__name__}")
+    if node["kind"] == "Dict":
+        return dict(node["items"])
+    return tuple(node["items"]) if node["kind"] == "Tuple" else None
+
+
+def json_branch(_: _tree.Branch, built: _tree.Branch) -> dict[str, object]:
+    """The inverse of `json_children`."""
+    if isinstance(built, tuple):
+        return {"kind": "Tuple", "items": list(built)}
+    return {"kind": "Dict", "items": [list(item) for item in built.items()]}
