@@ -88,6 +88,13 @@ SAVED = {
     "thousands points": GERMAN.replace("1234", "1.234"),
     "thousands spaces": GERMAN.replace("1234", "1\u202f234"),
     "typeset minus": PLAIN.replace("-", "\u2212"),
+    "full-width digits": PLAIN.replace("0.5", "\uff10\uff0e\uff15"),
+    "closing commas": "x,y,z,\n" + PLAIN.replace("\n", ",\n"),
+    "closing semicolons": "x;y;z\n" + GERMAN.replace("\n", ";;\n"),
+    "closing tabs": PLAIN.replace("\n", ",\n").replace(",", "\t"),
+    "code fence": f"```\n{PLAIN}```\n",
+    "end-of-file mark": PLAIN + "\x1a",
+    "another code page above": ("\u0403\u040f,y,z\n" + PLAIN).encode("cp1251"),
     "blank rows": "\n" + PLAIN.replace("\n", "\n \n,,\n"),
     "header": "x1,x2,x3\n" + PLAIN,
     "wrapped header": '"width\n(m)",y,z\n' + PLAIN,
@@ -123,6 +130,22 @@ def test_an_ambiguous_file_names_the_line_and_the_option(load, content, message,
     assert load(content, **options) == expected
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("above", ["", "\u00b0C;\u00b5m\n", "1;2\n" * 6000], ids=len)
+def test_one_unusual_character_in_a_short_or_long_file(load, above, encoding):
+    assert load("7".encode(encoding)) == [[7]]
+    assert load(f"{above}1\u2019234;2".encode(encoding))[-1] == [1234, 2]
+
+
+def test_another_encoding_can_be_stated(load):
+    content = "1\u2019234;2".encode("mac-roman")
+    with pytest.raises(ValueError, match="line 1: column 1"):
+        load(content)
+    assert load(content, encoding="mac-roman") == [[1234, 2]]
+    with pytest.raises(ValueError, match="`encoding` must name one"):
+        load(content, encoding="excel")
+
+
 def test_two_columns_of_integers_are_two_columns(load):
     assert load("1,2\n3,4\n") == [[1, 2], [3, 4]]
 
@@ -132,7 +155,10 @@ def test_two_columns_of_integers_are_two_columns(load):
     [
         ("1,2\n\n3\n", ", line 3: this row has 1 cells, but line 1 has 2"),
         ("1,2,3\n4,,6\n", ", line 2: column 2 is empty"),
-        ("1,2,\n", ", line 1: column 3 is empty"),
+        ("x,y,z\n1,2,\n", ", line 2: column 3 is empty"),
+        ("1,2,\n3,4,5\n", ", line 1: column 3 is empty, but line 2"),
+        ("1,2,\n3,,\n", ", line 2: column 2 is empty"),
+        ("1\n(2.5)\n", ", line 2: .* sign is ambiguous"),
         ('x\n""\n1\n', ", line 2: column 1 is empty"),
         ("N/A\n1\n", ", line 1: column 1 holds 'N/A'"),
         ("1,2\n3,1_0\n", ", line 2: column 2 holds '1_0'"),

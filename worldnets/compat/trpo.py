@@ -1,10 +1,10 @@
 """The spellings of the helpers that PyTorch TRPO implementations pass around."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypedDict, Unpack
 
 from worldnets._files import PathLike
 from worldnets.io.csv import load_csv, save_csv
@@ -20,6 +20,14 @@ __all__ = [
     "saveTensorCsv",
     "set_flat_params_to",
 ]
+
+
+class _CsvOptions(TypedDict, total=False):
+    delimiter: str | None
+    decimal: str | None
+    skip_rows: int | None
+    max_bytes: int
+    encoding: str | None
 
 
 def get_flat_params_from(model: nn.Module) -> Tensor:
@@ -53,7 +61,9 @@ def saveTensorCsv(t: Tensor, filename: PathLike) -> None:
     save_csv(t, filename)
 
 
-def loadTensorCsv(filename: PathLike, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
+def loadTensorCsv(
+    filename: PathLike, dtype: torch.dtype = torch.float32, **options: Unpack[_CsvOptions]
+) -> Tensor:
     """`load_csv`, whose options it takes."""
     return load_csv(filename, dtype, **options)
 
@@ -67,7 +77,7 @@ def saveParameterCsv(param: Tensor, filename: PathLike) -> None:
 
 
 def loadParameterCsv(
-    filename: PathLike, dtype: torch.dtype = torch.float32, **options: Any
+    filename: PathLike, dtype: torch.dtype = torch.float32, **options: Unpack[_CsvOptions]
 ) -> Tensor:
     """`load_csv` of a file with one row, as a 1-D tensor."""
     rows = load_csv(filename, dtype, **options)

@@ -2,17 +2,15 @@
 
 import csv
 import io
-import math
 import re
 from array import array
 from collections.abc import Iterator
-from decimal import Decimal, InvalidOperation
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from worldnets._files import PathLike, atomic_path
+from worldnets.io.csv_cells import NUMBER, WORD, is_heading, is_number, limits, parse, plain_digits
 from worldnets.io.text import read_text
 from worldnets.spaces.values import as_tensor
 
@@ -22,24 +20,13 @@ MAX_BYTES = 256 * 2**20
 
 Rows = Iterator[tuple[int, list[str]]]
 
-_GROUP_MARKS = " '\u2019\u00a0\u2009\u202f"
-_NUMBER = {
-    mark: re.compile(
-        rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}([{other}{_GROUP_MARKS}])[0-9]{{3}}(?:\1[0-9]{{3}})*)"
-        rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_WORD = re.compile(r"[+-]?(?:nan|inf(?:inity)?)|true|false", re.I | re.A)
 _NOT_PLAIN = re.compile(r"[^0-9eE+\-.]")
-_MISSING = re.compile(r"n/?a|<na>|null|none|missing|error|#[a-z/0]+[!?]?", re.I)
-_LABEL = re.compile(r"^[^\W\d]|[^\W\d]{3}")
 _HOLDS_A_NUMBER = re.compile(r"[^#\d\s]+ [+-]?[\d.,]+$|[\d.,+-]+ ?[^\d\s.,+-]+$")
 _ONE_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _LIKE_A_FRACTION = re.compile(r"^-0,|,0[0-9]|,[0-9]{15}|[eE]")
 
 
-def save_csv(tensor: Any, path: PathLike) -> None:
+def save_csv(tensor: object, path: PathLike) -> None:
     """Write a 2-D tensor, or a 1-D one as a single row, atomically and with every digit."""
     tensor = as_tensor(tensor, "cpu", "`tensor`").detach().to_dense()
     if tensor.dim() not in (1, 2) or not tensor.numel() or tensor.is_complex():
@@ -49,9 +36,8 @@ def save_csv(tensor: Any, path: PathLike) -> None:
         )
     rows = torch.atleast_2d(tensor.byte() if tensor.dtype == torch.bool else tensor)
     with atomic_path(path) as temporary, open(temporary, "w", encoding="ascii", newline="") as file:
-        for start in range(0, len(rows), 256):
-            block = rows[start : start + 256].tolist()
-            file.writelines(",".join(map(repr, row)) + "\n" for row in block)
+        for block in rows.split(256):
+            csv.writer(file, lineterminator="\n").writerows(block.tolist())
 
 
 def load_csv(
@@ -62,6 +48,7 @@ def load_csv(
     decimal: str | None = None,
     skip_rows: int | None = None,
     max_bytes: int = MAX_BYTES,
+    encoding: str | None = None,
 ) -> Tensor:
     """Read a table of numbers as a 2-D tensor. Blank rows are skipped.
 
@@ -69,12 +56,13 @@ def load_csv(
     a value that `dtype` cannot, a ValueError names the line and the cause.
 
     Args:
-        path: UTF-8, UTF-16, UTF-32 or 8-bit text.
+        path: A text file.
         dtype: Give the saved tensor's own for an exact round trip.
         delimiter: One character; " " stands for any run of spaces.
         decimal: "." or ",".
         skip_rows: The number of lines above the data. By default, rows of text there are skipped.
         max_bytes: A larger file is refused before it is read. The default is 256 MiB.
+        encoding: Needed only for text other than UTF-8, UTF-16, UTF-32 and Windows-1252.
     """
     if not isinstance(dtype, torch.dtype) or dtype.is_complex:
         raise TypeError(f"`dtype` must be a real torch dtype such as torch.float64, got {dtype!r}.")
@@ -84,27 +72,13 @@ def load_csv(
         raise ValueError(f"`delimiter` must be one character, such as ';'; got {delimiter!r}.")
     if skip_rows is not None and skip_rows < 0:
         raise ValueError(f"`skip_rows` counts lines, so it cannot be {skip_rows}.")
-    text = read_text(path, max_bytes).replace("\u2212", "-")  # a typeset minus
+    text = plain_digits(read_text(path, max_bytes, encoding))
     table = _Table(path, text, skip_rows, delimiter, decimal)
     if dtype.is_floating_point and delimiter is None and decimal is None:
         table.refuse_split_fractions()
     if skip_rows is None:
         table.refuse_numbered_header()
     return table.read(dtype)
-
-
-def _is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in (*_NUMBER.values(), _WORD))
-
-
-def _is_heading(cells: list[str]) -> bool:
-    """Whether the row is surely text, and not a damaged first row of data."""
-    filled = [cell for cell in cells if cell]
-    if not filled or _MISSING.fullmatch(filled[0]):
-        return False
-    return filled[0].startswith("#") or (
-        not any(map(_is_number, filled)) and any(map(_LABEL.search, filled))
-    )
 
 
 class _Table:
@@ -121,15 +95,16 @@ class _Table:
         return ValueError(f"{self.path}, line {line}: {cause}")
 
     def _lines(self) -> Iterator[str]:
+        """The lines, with the skipped ones and Markdown's code fences blank."""
         for index, line in enumerate(io.StringIO(self.text, newline=None)):
-            yield "\n" if index < (self.skip or 0) else line
+            yield "\n" if index < (self.skip or 0) or line.startswith("```") else line
 
     def _find_delimiter(self, mark: str | None) -> str:
         sample = ""
         for line in self._lines():
-            if re.search("[0-9]", line) or _WORD.search(line):
+            if re.search("[0-9]", line) or WORD.search(line):
                 sample = line
-                if not re.search(r"[^\W\deE]|#", _WORD.sub("", line)):
+                if not re.search(r"[^\W\deE]|#", WORD.sub("", line)):
                     break
         sample = re.sub(r'"[^"]*"', "0", sample).strip(" \n")
         for pattern, delimiter in (
@@ -144,11 +119,12 @@ class _Table:
         return ";" if mark == "," else ","
 
     def _rows(self) -> Rows:
-        """The line number and the cells of each row of data."""
+        """The line number and the cells of each row of data, all equally many."""
         lines, raw = self._lines(), ""
         feed = (raw := line.strip() if self.delimiter == " " else line for line in lines)
         reader = csv.reader(feed, delimiter=self.delimiter, skipinitialspace=True)
-        above, end, heading = self.skip is None, 0, (0, "")
+        above, end, first = self.skip is None, 0, 0
+        heading: tuple[int, list[str]] = 0, []
         try:
             for row in reader:
                 start, end, cells = end + 1, reader.line_num, [cell.strip() for cell in row]
@@ -156,24 +132,46 @@ class _Table:
                     continue
                 if above and end > start and self._swallows(cells):
                     raise self._error(start, "a quotation mark is not closed; remove it.")
-                if above and _is_heading(cells):
-                    heading = end, " ".join(cells)
+                if above and is_heading(cells):
+                    heading = end, cells
                     continue
-                if above and len(cells) == 1 and _HOLDS_A_NUMBER.match(heading[1]):
+                if not first:
+                    above, first, width = False, start, self._width(cells, *heading)
+                    count = len(cells)
+                if len(cells) != count:
                     raise self._error(
-                        heading[0],
-                        f"{heading[1][:40]!r} may be a heading or a mistyped value. Correct it, or "
-                        f"pass skip_rows={heading[0]}.",
+                        start,
+                        f"this row has {len(cells)} cells, but line {first} has {count}. Rows must "
+                        f"be equally long; the delimiter was taken to be {self.delimiter!r}. If "
+                        f"line {first} is a heading, pass skip_rows={first}.",
                     )
-                above = False
-                yield start, cells
+                if width < count and any(cells[width:]):
+                    raise self._error(
+                        first,
+                        f"column {width + 1} is empty, but line {start} goes on. Fill it in, with "
+                        "nan for a missing value.",
+                    )
+                yield start, cells[:width]
         except csv.Error as error:
             raise self._error(end + 1, f"{error}. Is a quotation mark left open?") from None
+
+    def _width(self, cells: list[str], line: int, heading: list[str]) -> int:
+        """The columns of the first row of data, less the unnamed empty ones at its end."""
+        named = heading if len(heading) == len(cells) else cells
+        filled = [i for i, pair in enumerate(zip(cells, named, strict=True), 1) if any(pair)]
+        width, text = max(filled, default=1), " ".join(heading).strip()
+        if width == 1 and _HOLDS_A_NUMBER.match(text):
+            raise self._error(
+                line,
+                f"{text[:40]!r} may be a heading or a mistyped value. Correct it, or pass "
+                f"skip_rows={line}.",
+            )
+        return width
 
     def _swallows(self, cells: list[str]) -> bool:
         """Whether a heading that spans lines holds a row of numbers."""
         inner = (line for cell in cells for line in cell.split("\n")[1:] if line.strip())
-        return any(all(_is_number(x.strip()) for x in line.split(self.delimiter)) for line in inner)
+        return any(all(is_number(x.strip()) for x in line.split(self.delimiter)) for line in inner)
 
     def _find_mark(self) -> str:
         usual, other = ",." if self.delimiter == ";" else ".,"
@@ -182,7 +180,7 @@ class _Table:
             for cell in cells:
                 if "." not in cell and "," not in cell:
                     continue
-                fits = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]
+                fits = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(cell)]
                 if len(fits) == 1:
                     return fits[0]
                 if fits and other in cell:
@@ -226,22 +224,15 @@ class _Table:
     def read(self, dtype: torch.dtype) -> Tensor:
         """All rows, `(rows, columns)`."""
         floating = dtype.is_floating_point
-        limits: Any = torch.finfo if floating else torch.iinfo
-        low, high = (0, 1) if dtype == torch.bool else (limits(dtype).min, limits(dtype).max)
+        low, high = limits(dtype)
         code, stored = ("q", torch.int64) if low else ("Q", torch.uint64)
-        values: Any = array("d" if floating else code)
-        parse, first, width = float if floating else int, 0, 0
+        values: array[float] = array("d" if floating else code)
+        first, width = 0, 0
         for line, cells in self._rows():
-            first, width = first or line, width or len(cells)
-            if len(cells) != width:
-                raise self._error(
-                    line,
-                    f"this row has {len(cells)} cells, but line {first} has {width}. Rows must be "
-                    f"equally long; the delimiter was taken to be {self.delimiter!r}.",
-                )
+            first, width = first or line, len(cells)
             if self.mark == "." and not _NOT_PLAIN.search("".join(cells)):
                 try:
-                    row = list(map(parse, cells))
+                    row = list(map(float if floating else int, cells))
                     if low <= min(row) and max(row) <= high:
                         values.extend(row)
                         continue
@@ -249,7 +240,7 @@ class _Table:
                     pass  # the careful reading below names the cell
             for column, cell in enumerate(cells, 1):
                 try:
-                    values.append(_parse(cell, self.mark, dtype, low, high))
+                    values.append(parse(cell, self.mark, dtype, low, high))
                 except ValueError as error:
                     hint = f" If it is a heading, pass skip_rows={line}." if line == first else ""
                     raise self._error(line, f"column {column} {error}{hint}") from None
@@ -257,28 +248,3 @@ class _Table:
             raise ValueError(f"{self.path} holds no rows of numbers.")
         flat = torch.frombuffer(values, dtype=torch.float64 if floating else stored)
         return flat.to(dtype, copy=True).view(-1, width)
-
-
-def _parse(cell: str, mark: str, dtype: torch.dtype, low: Any, high: Any) -> float | int:
-    if not cell:
-        raise ValueError("is empty. Fill it in, with nan for a missing value, or remove it.")
-    shown = repr(cell if len(cell) <= 40 else cell[:40] + "...")
-    if match := _NUMBER[mark].fullmatch(cell):
-        text = (cell.replace(match[1], "") if match[1] else cell).replace(",", ".")
-    elif _WORD.fullmatch(cell):
-        text = {"true": "1", "false": "0"}.get(cell.lower(), cell)
-    else:
-        raise ValueError(f"holds {shown}, which is not a number with the decimal mark {mark!r}.")
-    if dtype.is_floating_point:
-        value = float(text)
-        rounded = value if abs(value) <= high else float(torch.tensor(value, dtype=dtype))
-        if math.isfinite(rounded) or not match:
-            return value
-    else:
-        try:
-            exact = Decimal(text)
-            if exact.is_finite() and low <= exact <= high and exact == int(exact):
-                return int(exact)
-        except InvalidOperation:
-            pass  # an exponent too large even for Decimal
-    raise ValueError(f"holds {shown}, which does not fit {dtype}. Pass a `dtype` that holds it.")

@@ -1,13 +1,14 @@
-"""Reading a text file of limited size and unknown encoding."""
+"""Reading a text file of limited size."""
 
 import codecs
 import os
 
 from worldnets._files import PathLike, user_path
 
+_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
-def read_text(path: PathLike, max_bytes: int) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 with its byte-order mark, or else Windows-1252."""
+
+def _read_bytes(path: PathLike, max_bytes: int) -> bytearray:
     data = bytearray()
     with open(user_path(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -19,19 +20,31 @@ def read_text(path: PathLike, max_bytes: int) -> str:
             f"{path} has at least {size:,} bytes, over the limit of {max_bytes:,}. Raise "
             "`max_bytes` to load it."
         )
-    head, encoding = data[:4096], "utf-8"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) / 4:  # UTF-16 without a mark: digits have one zero byte each
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return data
+
+
+def read_text(path: PathLike, max_bytes: int, encoding: str | None = None) -> str:
+    """The text in `encoding`, which is by default found among UTF-8, 16, 32 and Windows-1252."""
+    import chardet
+
+    data = _read_bytes(path, max_bytes).removeprefix(codecs.BOM_UTF8)
+    sample = data.rstrip(b"\x1a") * (1 + 10 // (len(data) or 1))  # chardet needs ten bytes
+    name = encoding or chardet.detect(
+        sample, include_encodings=_ENCODINGS, max_bytes=len(sample) or 1
+    ).get("encoding")
+    if name is None:
+        raise ValueError(
+            f"{path} is not a text file in a known encoding. If it is a workbook, export it as "
+            "CSV; if it is text, pass `encoding=`."
+        )
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise ValueError(f"{path} is not whole {encoding} text: {error}.") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    if "\0" in text:
-        raise ValueError(f"{path} is not a text file. If it is a workbook, export it as CSV.")
+        # Headings in another code page may use the five bytes that Windows-1252 leaves out.
+        text = data.decode(name, "replace" if name == "Windows-1252" else "strict")
+    except LookupError:
+        raise ValueError(f"`encoding` must name one, such as 'cp1251'; got {name!r}.") from None
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not whole {name.lower()} text: {error}. If it is in another encoding, pass "
+            "that as `encoding=`."
+        ) from None
     return text.lstrip("\ufeff").rstrip("\x1a")
