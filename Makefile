@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-asan lint
 
 demo: .venv/.examples
 	$(BIN)/python examples/encode_decode.py
@@ -12,6 +12,12 @@ test: .venv/.test
 
 test-slow: .venv/.test .venv/.peers
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# The native kernels under AddressSanitizer. Python itself is not built with it, hence the preload.
+test-asan: .venv/.test
+	CXX="c++ -fsanitize=address -g" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest -q --capture=sys -m "not slow" tests/accel
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@
 import os
 
 import gymnasium as gym
+import numpy as np
+from PIL import Image
 
 PENDULUM_PIXELS = "pendulum-pixels"
 
@@ -13,12 +15,12 @@ class PendulumPixels(gym.ObservationWrapper):
     def __init__(self):
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         super().__init__(gym.make("Pendulum-v1", render_mode="rgb_array", max_episode_steps=40))
-        self.unwrapped.screen_dim = 128
+        self.unwrapped.screen_dim = 256  # it draws on whole pixels, so draw large and shrink
         self.observation_space = gym.spaces.Box(0, 255, (64, 64, 3), "uint8")
 
     def observation(self, _):
         self.unwrapped.last_u = None
-        return self.render()[32:96, 32:96]
+        return np.asarray(Image.fromarray(self.render()[64:192, 64:192]).reduce(2))
 
 
 class Crafter(gym.Env):

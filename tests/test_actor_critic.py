@@ -338,3 +338,15 @@ def test_a_real_environment_takes_the_actions():
         recorder.step(actor.predict(torch.from_numpy(recorder.obs)).sample())
         torques.append(recorder.prev_action.item())
     assert max(map(abs, torques)) == 2 and len(set(torques)) > 2
+
+
+@pytest.mark.parametrize(
+    "low, high, used", [(-np.inf, np.inf, (-1, 1)), (0, np.inf, (0, 1)), (-3e38, -5, (-7, -5))]
+)
+def test_the_environment_and_the_model_get_the_same_unbounded_action(low, high, used):
+    space = spaces.Box(low, high, (1,))
+    with pytest.warns(UserWarning, match=f"from .{used[0]}.0,. to .{used[1]}.0,."):
+        actor = wn.Actor(2, space, units=4)
+    actions = actor.predict(torch.zeros(2000, 2)).sample()
+    assert tuple(map(float, actions.detach().aminmax())) == used
+    assert wn.dynamics.encode_actions(space, actions).abs().max() == 1

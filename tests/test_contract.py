@@ -62,6 +62,20 @@ def make_rssm(preset):
     return wn.WorldModel(Vector((2,)), ACTIONS, small(preset)).rssm
 
 
+class LeakyCore(nn.Linear):
+    def initial(self, rows):
+        return (torch.zeros(rows, 4),)
+
+    def forward(self, deter, stoch, action, carry):
+        memory = 0.5 * carry[0] + super().forward(torch.cat((deter, stoch, action), -1))
+        return memory.tanh(), (memory,)
+
+
+def make_recurrent():
+    latent = rssm.GaussianLatent(4, 8, 2, hidden=6)
+    return wn.dynamics.RecurrentDynamics(LeakyCore(4 + 2 + 5, 4), latent, ACTIONS)
+
+
 def rssm_inputs(_, *lead):
     lead = (*lead, 2)
     return torch.randn(*lead, 8), random_value(ACTIONS, *lead), torch.rand(lead) < 0.3
@@ -151,6 +165,7 @@ CASES = {
             lambda: make_rssm(preset), rssm_inputs, MODE, slow=preset != "v1", name=preset
         )
     ),
+    wn.dynamics.RecurrentDynamics: [Case(make_recurrent, rssm_inputs, MODE)],
     wn.WorldModel: per_preset(
         lambda preset: Case(
             lambda: wn.WorldModel(OBS, ACTIONS, small(preset, free_nats=0.0)),
@@ -345,7 +360,7 @@ def check_compiled(case, device, backend):
     torch.compiler.reset()
     expected = module(*inputs, **case.keywords)
     output = torch.compile(module, fullgraph=True, backend=backend)(*inputs, **case.keywords)
-    assert_close(output, expected, atol=1e-4, rtol=1e-4)
+    assert_close(tree_leaves(output), tree_leaves(expected), atol=1e-4, rtol=1e-4)
     assert_close(gradients(module, output), gradients(module, expected), atol=1e-3, rtol=1e-3)
 
 

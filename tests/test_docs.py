@@ -10,6 +10,7 @@ import worldnets as wn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_ELSEWHERE = "saving.md", "extending.md"
 
 
 def blocks(page):
@@ -18,7 +19,7 @@ def blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and page.name != "saving.md"],  # see tests/io
+    [page for page in PAGES if blocks(page) and page.name not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):

@@ -93,3 +93,11 @@ def test_norms_and_embeddings_are_left_alone():
 def test_orthogonal_init_takes_a_module():
     with pytest.raises(TypeError, match="nn.Module, got list"):
         wn.per_layer_ortho_init_weights([nn.Linear(2, 2)])
+
+
+def test_orthogonal_weights_keep_a_layers_own_output_scale():
+    actor, head = wn.Actor(8, wn.spaces.Discrete(3), units=8), wn.ScalarHead(8)
+    wn.per_layer_ortho_init_weights(nn.ModuleList([actor, head]))
+    last = actor.mlp.model[-1].weight
+    assert torch.allclose(last @ last.T, 1e-4 * torch.eye(3), atol=1e-9)
+    assert not head.predict(torch.randn(5, 8)).mean.any()

@@ -100,3 +100,15 @@ def test_options_reach_torchinfo():
 def test_only_modules_are_summarised():
     with pytest.raises(TypeError, match="nn.Module, got Config"):
         wn.summary(wn.presets.dreamer_v3())
+
+
+@pytest.mark.parametrize(
+    "layer, size, output",
+    [
+        (wn.MLP(4, 2), (7, 4), [7, 2]),
+        (wn.CNN(3, [5], kernel_size=3).double(), (2, 3, 8, 8), [2, 5, 6, 6]),
+        (wn.BlockGRUCell(3, 8, 2), [(2, 3), (2, 8)], [2, 8]),
+    ],
+)
+def test_an_input_size_stands_in_for_inputs(layer, size, output):
+    assert wn.summary(layer, input_size=size).summary_list[0].output_size == output

@@ -16,9 +16,9 @@ import worldnets as wn
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 COMPAT = [f"worldnets.compat.{name}" for name in ("baselines", "her", "sb3", "trpo", "xuance")]
 # Each may import only from those before it.
-LAYERS = """_version _files _tree _private _twins _tensors spaces functional kernels init
-distributions layers observations rssm heads presets builders world_model fast inspection training
-actor_critic replay evaluation io __init__ compat"""
+LAYERS = """_version _files _tree _private _twins _tensors spaces functional init distributions
+layers observations dynamics objectives presets output world_model inspection training replay
+evaluation agents accel fast io rssm heads actor_critic kernels __init__ compat"""
 
 
 def is_ours(value):
@@ -77,6 +77,7 @@ def test_imports_run_one_way():
                 for alias in node.names:
                     target = [*node.module.split("."), alias.name][1]
                     assert order.index(target if target in order else "__init__") <= own, path
+                    assert target != "accel" or order[own] in ("accel", "fast", "__init__"), path
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

@@ -2,10 +2,12 @@
 
 from worldnets import (
     distributions,
+    dynamics,
     evaluation,
     functional,
     init,
     io,
+    objectives,
     presets,
     replay,
     rssm,
@@ -13,10 +15,11 @@ from worldnets import (
     training,
 )
 from worldnets._version import __version__
-from worldnets.actor_critic import Actor, Critic
+from worldnets.accel.explain import explain
+from worldnets.agents import Actor, Critic
+from worldnets.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.evaluation import evaluate
 from worldnets.fast import accelerate, set_fast, set_recompute
-from worldnets.heads import ScalarHead
 from worldnets.init import per_layer_ortho_init_weights
 from worldnets.inspection import summary
 from worldnets.io import export_step, load, load_dreamerv3, save
@@ -28,10 +31,10 @@ from worldnets.layers.norm import ChannelRMSNorm, LayerNorm, LayerNormChannelLas
 from worldnets.layers.recurrent import BlockGRUCell, LayerNormGRUCell
 from worldnets.layers.resample import PooledConv2d, UpsampleConv2d
 from worldnets.layers.residual import ResidualCNN, ResidualMLP
+from worldnets.objectives.heads import ScalarHead
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
 from worldnets.replay import HindsightReplay, Recorder, SequenceReplay
-from worldnets.rssm import RSSM, RSSMState
 from worldnets.training import (
     Harmonizer,
     LaProp,
@@ -53,6 +56,7 @@ __all__ = [
     "ChannelRMSNorm",
     "Critic",
     "DeCNN",
+    "Dynamics",
     "EnsembleMLP",
     "Harmonizer",
     "HindsightReplay",
@@ -83,8 +87,10 @@ __all__ = [
     "create_layer_with_args",
     "create_layers",
     "distributions",
+    "dynamics",
     "evaluate",
     "evaluation",
+    "explain",
     "export_step",
     "frozen",
     "functional",
@@ -94,6 +100,7 @@ __all__ = [
     "load",
     "load_dreamerv3",
     "miniblock",
+    "objectives",
     "per_layer_ortho_init_weights",
     "polyak_update",
     "presets",

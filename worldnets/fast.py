@@ -1,14 +1,9 @@
 """The switches between the plain path, the default fast path and the accelerated one."""
 
-from typing import TypeVar
-
 from torch import nn
 
-from worldnets.kernels import native
-from worldnets.layers.fast_blocks import FastModule
-from worldnets.rssm import RSSM
-
-Module = TypeVar("Module", bound=nn.Module)
+from worldnets.accel import native
+from worldnets.layers.base import FastModule, Module
 
 
 def _switch(model: Module, name: str, value: bool) -> Module:
@@ -44,23 +39,20 @@ def set_recompute(model: Module, recompute: bool = True) -> Module:
 def accelerate(model: Module, enabled: bool = True) -> Module:
     """Speed `model` up further with compiled code, in place. Its `state_dict` is unchanged.
 
-    On a CPU, this compiles a few float32 kernels for the processor at hand, once per process and
-    for all shapes. On CUDA, the recurrent step is compiled, and the RSSM's loops, forward and
-    backward, are captured in CUDA graphs on the first call with each shape. On both,
-    `WorldModel.step` on a few rows without gradients is compiled on its first call, which takes
-    about half a minute. Without a compiler it warns once, and the default path runs.
+    On a CPU, this uses a few C++ kernels, which are compiled once for the processor at hand and
+    then cached on disk. On CUDA, the convolutional stacks, the MLPs and the recurrent step are
+    compiled on the first call with each shape. On both, so is `WorldModel.step` on a few rows
+    without gradients, which takes about half a minute. Without a compiler it warns once, and the
+    default path runs. `wn.explain` tells what each part does.
 
     Args:
         model: Any module; this reaches all of its parts that come from worldnets.
-        enabled: False goes back to the default path. Either value frees earlier captures.
+        enabled: False goes back to the default path.
 
     Returns:
         `model`.
     """
     _switch(model, "accelerated", enabled)
-    for module in model.modules():
-        if isinstance(module, RSSM):
-            module._graphs.clear()
     if enabled and any(parameter.is_cpu for parameter in model.parameters()):
         native.library()
     return model

@@ -8,6 +8,11 @@ from torch import Tensor
 __all__ = ["floor_kl", "symexp", "symlog", "two_hot", "two_hot_bins", "two_hot_mean"]
 
 
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which losses and draws are computed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def upcast(x: Tensor) -> Tensor:
     """float64 stays; everything else becomes float32."""
     return x if x.dtype == torch.float64 else x.float()

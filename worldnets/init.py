@@ -72,7 +72,8 @@ def per_layer_ortho_init_weights(module: nn.Module, gain: float = 1.0, bias: flo
 
     This covers linear, convolutional, recurrent and attention layers. A recurrent layer's stacked
     gate matrix is orthogonal as a whole; each block of a `BlockLinear` and each member of an
-    ensemble is orthogonal on its own. Norms and embeddings are left alone.
+    ensemble is orthogonal on its own. Norms and embeddings are left alone. An output layer that
+    starts small or at zero, as Dreamer's policy and two-hot heads do, keeps that factor.
 
     Args:
         module: Any module.
@@ -90,9 +91,10 @@ def per_layer_ortho_init_weights(module: nn.Module, gain: float = 1.0, bias: flo
         stacked = getattr(layer, "_stacks_matrices", False)
         if not stacked and not isinstance(layer, _MATRIX_LAYERS):
             continue
+        scale = getattr(layer, "_output_scale", 1.0)
         for name, parameter in layer.named_parameters(recurse=False):
             if "bias" in name:
                 parameter.fill_(bias)
             elif parameter.dim() > 1:
                 for matrix in parameter.unbind() if stacked else (parameter,):
-                    orthogonal_(matrix, gain)
+                    orthogonal_(matrix, gain * scale)

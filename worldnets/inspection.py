@@ -1,17 +1,25 @@
 """torchinfo tables, with example inputs made for you."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torchinfo
-from torch import nn
+from torch import Tensor, nn
 from torchinfo.layer_info import LayerInfo
 
-from worldnets.layers.base import evaluating, placement
+from worldnets import _tree
+from worldnets.layers.base import evaluating, example_inputs, keeping_random_state
+
+Size = Sequence[int]
 
 
-def summary(model: nn.Module, *inputs: Any, **options: Any) -> torchinfo.ModelStatistics:
+def summary(
+    model: nn.Module,
+    *inputs: object,
+    input_size: Size | Sequence[Size] | None = None,
+    **options: Any,
+) -> torchinfo.ModelStatistics:
     """A torchinfo table of `model`, in which a recurrent layer has one row, not one per step.
 
     Args:
@@ -19,31 +27,50 @@ def summary(model: nn.Module, *inputs: Any, **options: Any) -> torchinfo.ModelSt
         inputs: Arguments for `model`. They are made for you, with batch and length 1, if it knows
             its input's shape, as a `WorldModel`, an `RSSM` or an `MLP` does. Otherwise, as for a
             `CNN`, leaving them out gives a table of parameters alone.
+        input_size: In place of `inputs`, the shape of a float input, or a list of several.
         options: For `torchinfo.summary`, such as `depth=5`.
 
     >>> from worldnets import MLP
     >>> summary(MLP(4, 2, [8])).total_params
     58
+    >>> from worldnets import CNN
+    >>> summary(CNN(3, [8], kernel_size=3), input_size=(3, 6, 6)).summary_list[0].output_size
+    [8, 4, 4]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module, got {type(model).__name__}; wrap it in one.")
-    inputs = inputs or getattr(model, "_example_inputs", tuple)()
+    if input_size is not None:
+        if inputs:
+            raise ValueError("Give `inputs` or `input_size`, not both.")
+        inputs = _blank_inputs(model, input_size, options.pop("dtypes", None))
+    inputs = inputs or example_inputs(model)
     options.setdefault("row_settings", ("var_names", "hide_recursive_layers"))
     options.setdefault("verbose", 0)
     if not inputs:
         return torchinfo.summary(model, **options)
-    device = placement(model)[0] if list(model.parameters()) else torch.device("cpu")
     # torchinfo rebuilds containers in `input_data`, which breaks a NamedTuple and NumPy leaves.
     feed = model.register_forward_pre_hook(lambda *_: inputs)
     try:
-        with evaluating(model), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            stand_in = list(_tensors(inputs)) or [torch.zeros(0)]
+        with evaluating(model), keeping_random_state(model):
+            stand_in = [x for _, x in _tree.leaves(inputs) if isinstance(x, Tensor)] or [
+                torch.zeros(0)
+            ]
             table = torchinfo.summary(model, input_data=stand_in, **options)
     finally:
         feed.remove()
     if table.formatting.hide_recursive_layers:
         table.summary_list = _one_row_each(table.summary_list)
     return table
+
+
+def _blank_inputs(
+    model: nn.Module, input_size: Size | Sequence[Size], dtypes: Sequence[torch.dtype] | None
+) -> tuple[Tensor, ...]:
+    one = [side for side in input_size if not isinstance(side, Sequence)]
+    sizes = [one] if one else [size for size in input_size if isinstance(size, Sequence)]
+    like = next(model.parameters(), torch.zeros(()))
+    pairs = zip(sizes, dtypes or [like.dtype] * len(sizes), strict=True)
+    return tuple(like.new_zeros(size, dtype=dtype) for size, dtype in pairs)
 
 
 def _one_row_each(rows: list[LayerInfo]) -> list[LayerInfo]:
@@ -68,11 +95,3 @@ def _one_row_each(rows: list[LayerInfo]) -> list[LayerInfo]:
     for row in firsts.values():
         row.children = list(below(row.layer_id))  # a row shows the parameters that these lack
     return list(below(None))
-
-
-def _tensors(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | tuple | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

@@ -1,65 +1,54 @@
-"""An encoder, an RSSM, a decoder and two heads, with Dreamer's loss."""
+"""An encoder, dynamics, and the objectives that train them."""
 
-import math
+import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from worldnets import builders
-from worldnets.functional import floor_kl, upcast
-from worldnets.kernels import native, private
-from worldnets.kernels.compiled import Compiled
-from worldnets.layers.base import Composite, placement
-from worldnets.layers.fast_blocks import is_eager, is_untouched
+from worldnets._private import first_parameter, pytree
+from worldnets._twins import has_twin
+from worldnets.dynamics import RSSM, Dynamics, Latent, State
+from worldnets.dynamics.actions import action_schema
+from worldnets.functional import upcast
+from worldnets.layers.base import FastModule, placement, required
+from worldnets.objectives.context import Context, Objective
+from worldnets.objectives.heads import ScalarHead
+from worldnets.objectives.standard import KL, continue_loss, reconstruction_losses, reward_loss
+from worldnets.observations.decoder import MultiDecoder
+from worldnets.observations.own import KeyedEncoder
+from worldnets.output import WorldModelOutput
 from worldnets.presets import Config
-from worldnets.rssm import RSSM, Latent, RSSMState
-from worldnets.rssm.actions import action_schema, action_width
 from worldnets.spaces import Schema
+from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import as_tensor, common_lead
 
-_COMPILED_ROWS = 64  # from here on, the native kernels act without a compilation per shape
 
-
-class WorldModelOutput(NamedTuple):
-    """What `WorldModel` returns for a `(B, T)` batch."""
-
-    loss: Tensor  # the weighted sum of the means of `losses`
-    losses: dict[str, Tensor]  # unweighted, (B, T), float32
-    states: RSSMState  # the posterior states, (B, T, ...)
-    last: RSSMState  # the state after the last step, (B, ...)
-    prior: Tensor  # parameters, (B, T, ...), for `model.rssm.latent.distribution`
-    posterior: Tensor
-
-
-def _attribute(part: nn.Module, role: str, name: str) -> Any:
-    if not hasattr(part, name):
-        raise AttributeError(f"`{role}` needs `{name}`, which this {type(part).__name__} lacks.")
-    return getattr(part, name)
-
-
-@Compiled
-def _compiled_step(model: Any, leaves: Any, action: Any, first: Any, state: Any, noise: Any) -> Any:
-    return model.rssm._filter(model._embed(leaves), action, first, state, lambda *_: noise, 0)[0]
-
-
-class WorldModel(Composite):
-    """A Dreamer world model for any observation and action space.
+class WorldModel(FastModule):
+    """A world model for any observation and action space. Every part can be your own.
 
     Args:
         obs_space, action_space: Gymnasium spaces, specs from `wn.spaces`, or dicts of them.
         config: A preset; by default `wn.presets.dreamer_v3("12m")`.
-        reward, continuation: False leaves out that head, and its entry in the batch.
+        reward, continuation: False leaves out that head, and its entry in the batch. Or your own
+            module, whose `predict(features)` has a `mean` and a `loss(target)`, both `(*B)`.
         overrides: Specs by observation key ("arm/camera"), used in place of the inferred ones.
         encode_only: Observation keys that are read but not reconstructed.
         encoder: Your own module from observations (tensors) to `(*B, encoder.output_dim)`.
-        decoder: Your own module whose `predict(features)` gives, nested like the space,
-            distributions with a `loss(target)` of shape `(*B)`.
-        core, latent: Your own parts of the `RSSM`. The other parts adapt to their widths.
+        encoders: By key, your own module from that key's raw `(N, *shape)` to `(N, output_dim)`.
+        decoder: False for none. Or your own module, whose `predict(features)` gives, nested like
+            the space, distributions with a `loss(target)` of shape `(*B)`.
+        dynamics: Your own `wn.dynamics.Dynamics`.
+        core, latent: Your own parts of the preset's dynamics.
+        objectives: Further losses by name: modules from a `wn.objectives.Context` to `(B, T)` or a
+            scalar. Each has the weight 1, or that of its `loss_weight` attribute.
 
     Attributes:
+        config: The preset, with the widths that your own parts gave the features.
+        dynamics: If that is an `RSSM`, `rssm` is the same object.
         loss_weights: The weight of each named loss. Edit it freely.
 
     >>> from worldnets import presets, spaces
@@ -69,71 +58,112 @@ class WorldModel(Composite):
     (['dynamics', 'representation', 'reward', 'continue', 'obs'], torch.Size([2, 8, 640]))
     """
 
+    # As with torch's own optional parts, a part that was left out is None.
+    rssm: RSSM
+    decoder: MultiDecoder
+    reward: ScalarHead
+    continuation: ScalarHead
+    objectives: nn.ModuleDict
+
     def __init__(
         self,
-        obs_space: Any,
-        action_space: Any,
+        obs_space: object,
+        action_space: object,
         config: Config | None = None,
         *,
-        reward: bool = True,
-        continuation: bool = True,
+        reward: nn.Module | bool = True,
+        continuation: nn.Module | bool = True,
         overrides: Mapping[str, Spec] | None = None,
         encode_only: Collection[str] = (),
         encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
+        encoders: Mapping[str, nn.Module] | None = None,
+        decoder: nn.Module | bool | None = None,
+        dynamics: Dynamics | None = None,
         core: nn.Module | None = None,
         latent: Latent | None = None,
+        objectives: Mapping[str, nn.Module] | None = None,
     ) -> None:
         super().__init__()
-        self.config = config = Config() if config is None else config
+        config = Config() if config is None else config
         if not isinstance(config, Config):
             raise TypeError(
                 f"`config` must be a preset, as wn.presets.dreamer_v3('12m'); got {config!r}."
             )
+        if encoders and encoder is not None:
+            raise ValueError(
+                "`encoder` reads every key, so `encoders` is unused; pass one of them."
+            )
+        if dynamics is not None and (core is not None or latent is not None):
+            raise ValueError("`core` and `latent` are parts of `dynamics`; pass those or that.")
         self.obs_space = Schema(obs_space, overrides=overrides)
         self.action_space = action_schema(action_space)
         self.obs_space.require(encode_only, "encode_only")
         self.encode_only = tuple(sorted(encode_only))
 
-        self.encoder: Any = builders.encoder(config, self.obs_space) if encoder is None else encoder
-        embed_dim = _attribute(self.encoder, "encoder", "output_dim")
-        if latent is None:
-            deter_dim = config.deter if core is None else _attribute(core, "core", "deter_dim")
-            latent = builders.latent(config, deter_dim, embed_dim)
-        elif _attribute(latent, "latent", "embed_dim") != embed_dim:
-            raise ValueError(
-                f"`latent` has embed_dim={latent.embed_dim}, but the encoder gives {embed_dim}. "
-                f"Build it with embed_dim={embed_dim}."
-            )
-        widths = latent.deter_dim, latent.stoch_dim
-        if core is None:
-            core = builders.core(config, *widths, action_width(self.action_space))
-        options = {"learn_initial": config.learn_initial, "clip_actions": config.clip_actions}
-        self.rssm = RSSM(core, latent, self.action_space, **options)
-        self.feature_dim = self.rssm.feature_dim
-        if decoder is None:
-            decoder = builders.decoder(config, self.obs_space, *widths, self.encode_only)
-        _attribute(decoder, "decoder", "predict")
-        self.decoder: Any = decoder
-        self.reward = builders.reward(config, self.feature_dim) if reward else None
-        self.continuation = (
-            builders.continuation(config, self.feature_dim) if continuation else None
-        )
+        if encoders:
+            encoder = KeyedEncoder(self.obs_space, encoders, config.build_encoder)
+        self.encoder = config.build_encoder(self.obs_space) if encoder is None else encoder
+        embed_dim = required(self.encoder, "encoder", "output_dim")
+        if dynamics is None:
+            dynamics = config.build_dynamics(embed_dim, self.action_space, core=core, latent=latent)
+        _check_dynamics(dynamics, embed_dim, self.action_space)
+        setattr(self, "rssm" if isinstance(dynamics, RSSM) else "dynamics", dynamics)
+        self.feature_dim = dynamics.feature_dim
+        self.config = config = _with_widths(config, dynamics)
 
-        self._decoded = [key for key in self.obs_space.leaves if key not in self.encode_only]
+        build_decoder = partial(config.build_decoder, self.obs_space, self.encode_only)
+        for name, given, build in (
+            ("decoder", True if decoder is None else decoder, build_decoder),
+            ("reward", reward, config.build_reward),
+            ("continuation", continuation, config.build_continuation),
+        ):
+            part = given if isinstance(given, nn.Module) else build() if given else None
+            if part is not None:
+                required(part, name, "predict")
+            setattr(self, name, part)
+
+        decoded = () if self.decoder is None else self.obs_space.leaves
+        self._decoded = [key for key in decoded if key not in self.encode_only]
         self.loss_weights = {
             "dynamics": config.dynamics_weight,
             "representation": config.representation_weight,
-            **({"reward": config.reward_weight} if reward else {}),
-            **({"continue": config.continue_weight} if continuation else {}),
+            **({} if self.reward is None else {"reward": config.reward_weight}),
+            **({} if self.continuation is None else {"continue": config.continue_weight}),
             **{self.obs_space.label(key): config.obs_weight for key in self._decoded},
         }
+        self._add_objectives(objectives or {})
+
+    def _add_objectives(self, objectives: Mapping[str, nn.Module]) -> None:
+        taken = self._objectives().keys() | self.loss_weights.keys()
+        for name, module in objectives.items():
+            if not isinstance(module, nn.Module):
+                raise TypeError(
+                    f"objectives[{name!r}] must be an nn.Module, got {type(module).__name__}."
+                )
+            if name in taken or not name or "." in name or hasattr(nn.ModuleDict(), name):
+                raise ValueError(
+                    f"An objective cannot be called {name!r}; choose a name without a dot that is "
+                    f"none of {sorted(taken)}. A weight of 0 switches one of those off."
+                )
+            self.loss_weights[name] = getattr(module, "loss_weight", 1.0)
+        if objectives:
+            self.objectives = nn.ModuleDict(objectives)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # One slot has two names, since the weights of an RSSM are stored under "rssm".
+        super().__setattr__("rssm" if name == "dynamics" and hasattr(self, "rssm") else name, value)
+
+    @property
+    def dynamics(self) -> Dynamics:
+        """What predicts the next state."""
+        found: Any = self.rssm if hasattr(self, "rssm") else super().__getattr__("dynamics")
+        return found
 
     def forward(
         self,
-        batch: Mapping[str, Any],
+        batch: Batch,
         *,
-        state: RSSMState | None = None,
+        state: State | None = None,
         sample: bool = True,
         generator: torch.Generator | None = None,
     ) -> WorldModelOutput:
@@ -147,74 +177,44 @@ class WorldModel(Composite):
             sample: False takes the latent's mode.
             generator: The source of the latent's noise.
         """
-        obs, flags = self._read(batch)
-        embed = self._embed(obs)
-        states, prior, posterior = self.rssm(
+        batch = self._read(batch)
+        embed = self._embed(batch["obs"])
+        states, last, prior, posterior = self.dynamics.filter(
             embed,
             batch["prev_action"],
-            flags["is_first"],
+            batch["is_first"],
             state,
             sample=sample,
             generator=generator,
         )
-        features = states.features.to(placement(self)[1])
-        losses = self._kl_losses(prior, posterior)
-        if self.reward is not None:
-            losses["reward"] = self.reward.predict(features).loss(flags["reward"])
-        if self.continuation is not None:
-            discount = 1 - 1 / self.config.horizon if self.config.horizon else 1.0
-            target = (~flags["is_terminal"].bool()).to(upcast(features[..., :0]).dtype) * discount
-            losses["continue"] = self.continuation.predict(features).loss(target)
-        predictions = self.obs_space.flatten(self.decoder.predict(features), partial=True)
-        for key in self._decoded:
-            label = self.obs_space.label(key)
-            if key not in predictions:
-                raise ValueError(f"The decoder predicts no {label}; list {key!r} in `encode_only`.")
-            losses[label] = predictions[key].loss(obs[key])
-        common_lead({f"the loss {name!r}": tuple(x.shape) for name, x in losses.items()})
+        features = states.features.to(self._placement()[1])
+        losses = self._losses(Context(batch, embed, states, features, prior, posterior, generator))
+        return WorldModelOutput(self._total(losses), losses, states, last, prior, posterior, embed)
 
-        if embed.shape[-2]:
-            last = RSSMState(states.deter[..., -1, :], states.stoch[..., -1, :])
-        else:
-            last = self.rssm.initial(*embed.shape[:-2]) if state is None else state
-        return WorldModelOutput(self._total(losses), losses, states, last, prior, posterior)
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def step(
         self,
-        obs: Any,
-        prev_action: Any,
-        is_first: Any,
-        state: RSSMState | None = None,
+        obs: object,
+        prev_action: object,
+        is_first: object,
+        state: State | None = None,
         *,
         sample: bool = True,
         generator: torch.Generator | None = None,
-    ) -> RSSMState:
+    ) -> State:
         """Update `state` with one observation, to act on it. Call it under `torch.no_grad()`.
 
         The inputs are raw tensors, arrays or numbers with the same leading dimensions, or none,
         and no time axis. Where `is_first` is set, `prev_action` and `state` are ignored.
         """
-        device = placement(self)[0]
-        leaves, lead = self.obs_space.tensors(obs, device)
-        if not self._compiles_step(leaves, math.prod(lead)):
-            return self.rssm.step(
-                self._embed(leaves),
-                prev_action,
-                is_first,
-                state,
-                sample=sample,
-                generator=generator,
-            )
-        action = self.action_space.unflatten(self.action_space.tensors(prev_action, device)[0])
-        is_first = as_tensor(is_first, device, "is_first")
-        state = self.rssm.initial(*lead) if state is None else state
-        # Drawn here, because compiled code has a stream of its own.
-        noise = self.rssm._noise(1, math.prod(lead), sample, generator)
-        return _compiled_step(self, leaves, action, is_first, state, noise)
+        obs = self.obs_space.unflatten(self.obs_space.tensors(obs, self._placement()[0])[0])
+        return self._step(obs, prev_action, is_first, state, sample, generator)
 
-    def example_batch(self, batch_size: int = 1, length: int = 1) -> dict[str, Any]:
+    def example_batch(self, batch_size: int = 1, length: int = 1) -> Batch:
         """A blank but valid batch on the model's device, to show the format or to trace with."""
-        device, lead = placement(self)[0], (batch_size, length)
+        device, lead = self._placement()[0], (batch_size, length)
         return {
             "obs": self.obs_space.example(*lead, device=device),
             "prev_action": self.action_space.example(*lead, device=device),
@@ -223,27 +223,37 @@ class WorldModel(Composite):
             "is_terminal": torch.zeros(lead, dtype=torch.bool, device=device),
         }
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _placement(self) -> tuple[torch.device, torch.dtype]:
+        """That of the dynamics, since a pretrained encoder may have a dtype of its own."""
+        dynamics = self.dynamics
+        if isinstance(dynamics, nn.Module) and first_parameter(dynamics) is not None:
+            return placement(dynamics)
+        return placement(self)
+
+    def _example_inputs(self) -> tuple[object, ...]:
         return (self.example_batch(),)
 
-    def _compiles_step(self, leaves: dict[str, Tensor], rows: int) -> bool:
-        """On a few rows, Python takes longer than the arithmetic, and only compiling removes it."""
-        rssm, x = self.rssm, next(iter(leaves.values()))
-        if type(rssm) is not RSSM or not (rssm.fast and rssm.accelerated):
-            return False
-        if torch.is_grad_enabled() or not is_eager(x) or rows >= _COMPILED_ROWS:
-            return False
-        parts = *private.modules(self.encoder), *private.modules(rssm)
-        return is_untouched(*parts) and (x.is_cuda or native.library() is not None)
+    @has_twin
+    def _step(
+        self,
+        obs: object,
+        prev_action: object,
+        is_first: object,
+        state: State | None,
+        sample: bool,
+        generator: torch.Generator | None,
+    ) -> State:
+        inputs = self._embed(obs), prev_action, is_first, state
+        return self.dynamics.step(*inputs, sample=sample, generator=generator)
 
-    def _embed(self, leaves: dict[str, Tensor]) -> Tensor:
+    def _embed(self, obs: object) -> Tensor:
         if getattr(self.encoder, "space", None) is None:  # a user's own expects the model's floats
-            dtype = placement(self)[1]
-            leaves = {k: x.to(dtype) if x.is_floating_point() else x for k, x in leaves.items()}
-        return self.encoder(self.obs_space.unflatten(leaves))
+            dtype = self._placement()[1]
+            obs = pytree.tree_map(lambda x: x.to(dtype) if x.is_floating_point() else x, obs)
+        return self.encoder(obs)
 
-    def _read(self, batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The checked observation leaves and per-step scalars, on the model's device."""
+    def _read(self, batch: Batch) -> Batch:
+        """The batch, with the entries that the model needs checked and on its device."""
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         scalars = ["is_first", *(name for name, head in heads.items() if head is not None)]
         wanted = ["obs", "prev_action", *scalars]
@@ -255,21 +265,41 @@ class WorldModel(Composite):
                 f"The batch lacks {missing}; it needs {wanted}. For data without rewards or "
                 "terminations, build the model with reward=False or continuation=False."
             )
-        device, _ = placement(self)
+        entries: Any = dict(batch.items())
+        device = self._placement()[0]
         obs, lead = self.obs_space.tensors(batch["obs"], device)
-        flags = {name: as_tensor(batch[name], device, name) for name in scalars}
+        actions, _ = self.action_space.tensors(batch["prev_action"], device)
+        flags = {name: as_tensor(entries[name], device, name) for name in scalars}
         common_lead({"obs": lead, **{name: tuple(x.shape) for name, x in flags.items()}})
-        return obs, flags
+        entries.update(flags, obs=self.obs_space.unflatten(obs))
+        return entries | {"prev_action": self.action_space.unflatten(actions)}
 
-    def _kl_losses(self, prior: Tensor, posterior: Tensor) -> dict[str, Tensor]:
-        of, floor = (
-            self.rssm.latent.distribution,
-            (self.config.free_nats, self.config.free_nats_over),
-        )
-        return {
-            "dynamics": floor_kl(of(posterior.detach()).kl(of(prior)), *floor),
-            "representation": floor_kl(of(posterior).kl(of(prior.detach())), *floor),
-        }
+    def _objectives(self) -> dict[str, Objective]:
+        kl = KL(self.dynamics.distribution, self.config.free_nats, self.config.free_nats_over)
+        found: dict[str, Objective] = {"dynamics": kl.dynamics, "representation": kl.representation}
+        if self.reward is not None:
+            found["reward"] = partial(reward_loss, self.reward)
+        if self.continuation is not None:
+            found["continue"] = partial(continue_loss, self.continuation, self.config.horizon)
+        if self.decoder is not None:
+            found["obs"] = partial(
+                reconstruction_losses, self.decoder, self.obs_space, self._decoded
+            )
+        return found | dict(getattr(self, "objectives", {}).items())
+
+    def _losses(self, context: Context) -> dict[str, Tensor]:
+        losses, lead = {}, context.embed.shape[:-1]
+        for name, objective in self._objectives().items():
+            result = objective(context)
+            for key, loss in result.items() if isinstance(result, Mapping) else [("", result)]:
+                label = f"{name}/{key}" if key else name
+                if not isinstance(loss, Tensor) or (loss.dim() and loss.shape != lead):
+                    raise ValueError(
+                        f"The loss {label!r} must be a scalar, or have the leading dimensions "
+                        f"{tuple(lead)}; got {getattr(loss, 'shape', loss)}."
+                    )
+                losses[label] = upcast(loss)
+        return losses
 
     def _total(self, losses: dict[str, Tensor]) -> Tensor:
         if set(self.loss_weights) != set(losses):
@@ -277,5 +307,27 @@ class WorldModel(Composite):
                 f"`loss_weights` must have the keys {list(losses)}, got {list(self.loss_weights)}. "
                 "Use a weight of 0 to switch a loss off."
             )
-        total = torch.stack([self.loss_weights[name] * x for name, x in losses.items()]).sum(0)
+        weighted = [self.loss_weights[name] * loss for name, loss in losses.items()]
+        total = torch.stack(torch.broadcast_tensors(*weighted)).sum(0)
         return total.mean() if total.numel() else total.sum()
+
+
+def _check_dynamics(dynamics: object, embed_dim: int, action_space: Schema) -> None:
+    if not isinstance(dynamics, nn.Module):
+        raise TypeError(f"`dynamics` must be an nn.Module, got {type(dynamics).__name__}.")
+    for name in ("feature_dim", *(name for name in vars(Dynamics) if not name.startswith("_"))):
+        required(dynamics, "dynamics", name)
+    found_dim = getattr(getattr(dynamics, "latent", None), "embed_dim", embed_dim)
+    found_space = getattr(dynamics, "action_space", action_space)
+    if found_dim != embed_dim or action_schema(found_space) != action_space:
+        raise ValueError(
+            f"`dynamics` reads an embedding of {found_dim} and actions of {found_space}, but the "
+            f"model has {embed_dim} and {action_space}. Build it for those."
+        )
+
+
+def _with_widths(config: Config, dynamics: Dynamics) -> Config:
+    """`config`, with a `feature_dim` that is true of these dynamics."""
+    deter = getattr(dynamics, "deter_dim", config.deter)
+    features = None if deter + config.stoch_dim == dynamics.feature_dim else dynamics.feature_dim
+    return dataclasses.replace(config, deter=deter, features=features)

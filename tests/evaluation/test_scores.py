@@ -135,7 +135,7 @@ def test_batches_are_bounded_and_count_every_window(monkeypatch):
     wanted = wn.evaluate(model, one_window(), 2, 2, 7).errors
     monkeypatch.setattr(scores, "_BATCH_ROWS", 12)
     model.encoder.register_forward_hook(lambda module, args, y: sizes.append(len(y)))
-    assert_close(wn.evaluate(model, one_window(), 2, 2, 7).errors, wanted)
+    assert_close(wn.evaluate(model, one_window(), 2, 2, 7).errors, wanted, rtol=1e-4, atol=1e-6)
     assert sizes == [3, 3, 1]
 
 

@@ -162,13 +162,25 @@ def tie(model):
         (lambda: changed(lambda m: m.add_module("reward", wn.ScalarHead(14))), "`reward.mlp"),
         (lambda: changed(tie), "tied"),
         (lambda: Subclass(Vector((2,)), Discrete(2), tiny.config()), "is a Subclass"),
-        (lambda: tiny.build("actor", activation=nn.Softsign), "`activation` is a class"),
+        (lambda: tiny.build("actor", activation=nn.Softsign), "`activation` must be a class"),
     ],
 )
-def test_a_model_with_own_parts_is_pointed_to_state_dict(path, make, reason):
-    with pytest.raises(ValueError, match=f"{reason}.*state_dict"):
-        save(make(), path)
-    assert not path.exists()
+def test_a_model_with_own_parts_opens_only_into_its_like(path, make, reason):
+    model = tiny.scrambled(make())
+    save(model, path)
+    with pytest.raises(ValueError, match=f"{reason}.*into=model"):
+        load(path)
+    torch.testing.assert_close(
+        load(path, into=make()).state_dict(), model.state_dict(), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("limit", ["MAX_TENSORS", "MAX_DESCRIPTION"])
+def test_a_file_beyond_the_limits_is_refused(path, monkeypatch, limit):
+    save(tiny.build("critic"), path)
+    monkeypatch.setattr(wn.io.checkpoint, limit, 5)
+    with pytest.raises(ValueError, match="beyond a checkpoint's limits"):
+        load(path)
 
 
 def test_what_cannot_be_saved_is_refused(path):

@@ -119,3 +119,45 @@ def test_cnn_forward_refuses_input_that_merely_reshapes(shape):
 def test_cnn_forward_refuses_an_output_that_does_not_fit(output_dim):
     with pytest.raises(ValueError, match="output_dim"):
         wn.cnn_forward(nn.Identity(), torch.zeros(2, 3, 4, 4), (3, 4, 4), output_dim)
+
+
+def test_geometry_is_given_directly_for_all_layers_or_for_each():
+    net = wn.CNN(
+        1, [2, 3], layer_args={"bias": False}, kernel_size=[5, (1, 3)], stride=2, padding=1
+    )
+    settings = [(m.kernel_size, m.stride, m.padding, m.bias) for m in net.model[::2]]
+    assert settings == [((5, 5), (2, 2), (1, 1), None), ((1, 3), (2, 2), (1, 1), None)]
+    with pytest.raises(ValueError, match="other keywords"):
+        wn.DeCNN(1, [2], layer_args={"stride": 1}, kernel_size=3, stride=2)
+
+
+@given(
+    st.sampled_from(
+        [
+            {"kernel_size": 4, "stride": 2, "padding": 1},
+            {"kernel_size": [(5, 2), 3], "stride": [3, (1, 2)]},
+            {"kernel_size": 1, "stride": 2, "padding": 2},
+            {"kernel_size": 4, "padding": "same"},
+            {"kernel_size": 3, "layer_args": {"dilation": 2}},
+            {"kernel_size": 3, "cnn_layer": wn.PooledConv2d},
+        ]
+    ),
+    st.integers(12, 25),
+    st.integers(12, 25),
+)
+def test_a_mirror_returns_to_the_exact_input_size(options, height, width):
+    cnn = wn.CNN(3, [4, 5], norm_layer=wn.LayerNorm, activation=nn.SiLU, **options)
+    decnn, x = wn.DeCNN.mirror(cnn, (3, height, width)), torch.randn(2, 3, height, width)
+    assert decnn(cnn(x)).shape == x.shape
+    assert [type(m) for m in decnn.model[1:-1]] == [type(m) for m in cnn.model[1:3]]
+    assert not set(decnn.parameters()) & set(cnn.parameters())
+
+
+@pytest.mark.parametrize("features, size", [(32, 84), (None, 64), (8, (50, 37))])
+def test_the_mirror_of_a_nature_cnn_reaches_every_pixel(features, size):
+    cnn = wn.NatureCNN(2, features, size)
+    x = torch.randn(3, 2, *cnn.input_dim)
+    y = wn.DeCNN.mirror(cnn)(cnn(x))
+    assert y.shape == x.shape and y.std((0, 1)).min() > 0
+    with pytest.raises(ValueError, match="shape of one input"):
+        wn.DeCNN.mirror(wn.CNN(1, [2], kernel_size=3))

@@ -101,3 +101,16 @@ def test_after_a_convolution_it_runs_over_the_channels(norm, rank):
 def test_a_norm_with_a_size_is_built_as_given():
     norm = wn.miniblock(3, 4, nn.Conv2d, (1,), norm_layer=nn.LayerNorm, norm_args=([4, 5, 5],))[1]
     assert type(norm) is nn.LayerNorm and norm.normalized_shape == (4, 5, 5)
+
+
+@pytest.mark.parametrize("name", ["norm_args", "dropout_args"])
+def test_arguments_without_their_class_give_a_warning(name):
+    for build in (wn.miniblock, lambda *sizes, **args: wn.MLP(*sizes, [4], **args)):
+        with pytest.warns(UserWarning, match=f"`{name}` is ignored"):
+            build(3, 4, **{name: {"p": 0.1}})
+
+
+@pytest.mark.parametrize("norm", [wn.LayerNorm, nn.LayerNorm, wn.RMSNorm, wn.LayerNormChannelLast])
+def test_a_norm_over_one_channel_gives_a_warning(norm):
+    with pytest.warns(UserWarning, match="over one channel"):
+        wn.DeCNN(4, [2, 1], kernel_size=3, norm_layer=norm)

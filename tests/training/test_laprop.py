@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+import worldnets as wn
 from worldnets.training import LaProp
 
 
@@ -102,3 +103,23 @@ def test_sparse_gradients_are_refused():
     table(torch.tensor(1)).sum().backward()
     with pytest.raises(ValueError, match="dense"):
         LaProp(table.parameters()).step()
+
+
+def test_fused_heads_are_clipped_as_separate_layers_would_be():
+    actor = wn.Actor(3, {"a": wn.spaces.Discrete(2), "b": wn.spaces.Vector((1,), low=-1, high=1)})
+    fused = actor.mlp.model[-1].weight
+    apart = [nn.Parameter(x.detach().clone()) for x in fused.split([2, 1, 1])]
+    optimizers = LaProp([fused], 0.1, warmup=0, heads_of=actor), LaProp(apart, 0.1, warmup=0)
+    for scales in [1, 1, 1e-6, 1], [1e-6, 1e-6, 1, 9]:
+        fused.grad = torch.randn_like(fused) * torch.tensor(scales)[:, None]
+        for weight, grad in zip(apart, fused.grad.split([2, 1, 1]), strict=True):
+            weight.grad = grad
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(fused, torch.cat(apart))
+
+
+def test_without_torchs_batched_operators_the_steps_are_the_same(official, monkeypatch):
+    for name in [name for name in dir(torch) if name.startswith("_foreach_")]:
+        monkeypatch.delattr(torch, name)
+    test_five_steps_equal_the_official_ones(official)

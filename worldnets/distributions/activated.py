@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from worldnets._tensors import Array
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.distributions.gaussian import DiagGaussian
 from worldnets.functional import upcast
@@ -81,21 +82,21 @@ class ActivatedGaussian:
         u = self.base.sample(generator)
         return self._activate(u), self._log_prob_at(u)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Array) -> Tensor:
         """`(*B, *event)` to `(*B)`. A bound counts as the nearest value inside it."""
         loc = self._tanh_moments()[0]
-        value = as_value(value, loc, tuple(loc.shape)).to(loc.dtype)
-        value = torch.broadcast_tensors(value, loc)[0]
+        y = as_value(value, loc, tuple(loc.shape)).to(loc.dtype)
+        y = torch.broadcast_tensors(y, loc)[0]
         limits = torch.finfo(loc.dtype)
         top = 1 - limits.eps / 2
         if self.activation == "tanh":
-            low, u = -1, value.clamp(-top, top).atanh()
+            low, u = -1, y.clamp(-top, top).atanh()
         else:
-            low, u = 0, value.clamp(limits.tiny, top).logit()
-        outside = (value < low - _ROUNDING) | (value > 1 + _ROUNDING)
+            low, u = 0, y.clamp(limits.tiny, top).logit()
+        outside = (y < low - _ROUNDING) | (y > 1 + _ROUNDING)
         return torch.where(sum_event(outside, self.event_dims) > 0, -math.inf, self._log_prob_at(u))
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """The negative log-likelihood, `(*B)`."""
         return -self.log_prob(target)
 

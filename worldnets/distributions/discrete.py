@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from worldnets._tensors import Array, check_range, noise_like
+from worldnets.distributions.draws import draw_index, mixed_probs
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.functional import upcast
-from worldnets.kernels.categorical import check_range, draw_index, mixed_probs
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,12 +86,10 @@ class Categorical:
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
         """One draw, shaped like `mode`."""
         probs = self.probs
-        # torch.compile and torch.export cannot trace `generator=None` with dynamic shapes.
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        noise = torch.rand(probs.shape[:-1], device=probs.device, dtype=probs.dtype, **source)
+        noise = noise_like(torch.rand, probs[..., 0], generator)
         return (draw_index(probs, noise) + self.start).to(self.dtype)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Array) -> Tensor:
         """`(*B, *event)` integer values to `(*B)`."""
         log_probs = self.log_probs
         value = as_value(value, log_probs, tuple(log_probs.shape[:-1]))
@@ -102,7 +100,7 @@ class Categorical:
         log_probs, index = torch.broadcast_tensors(log_probs, index[..., None])
         return sum_event(log_probs.gather(-1, index[..., :1])[..., 0], self.event_dims)
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """The cross-entropy, `(*B)`."""
         return -self.log_prob(target)
 
@@ -145,7 +143,7 @@ class Bernoulli:
         """One bool draw."""
         return torch.bernoulli(self.mean.detach(), generator=generator).bool()
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Array) -> Tensor:
         """`(*B, *event)` to `(*B)`. A value between 0 and 1 is a soft target."""
         logits = upcast(self.logits)
         largest = torch.finfo(torch.float32).max
@@ -154,7 +152,7 @@ class Bernoulli:
         each = value * F.logsigmoid(logits) + (1 - value) * F.logsigmoid(-logits)
         return sum_event(each, self.event_dims)
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """The binary cross-entropy, `(*B)`."""
         return -self.log_prob(target)
 

@@ -1,9 +1,8 @@
 """What all distributions share: event axes and checks of their arguments."""
 
-from typing import Any
-
 from torch import Tensor
 
+from worldnets._tensors import Array
 from worldnets.spaces.values import as_tensor
 
 
@@ -12,7 +11,7 @@ def sum_event(x: Tensor, event_dims: int) -> Tensor:
     return x.sum(tuple(range(-event_dims, 0))) if event_dims else x
 
 
-def as_value(value: Any, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+def as_value(value: Array, like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`value` on the device of `like`, refusing the `(B, 1)` against `(B,)` kind of broadcast."""
     value = as_tensor(value, like.device)
     found = tuple(value.shape)

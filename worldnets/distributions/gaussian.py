@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from worldnets._tensors import Array, noise_like
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.functional import upcast
 
@@ -37,16 +37,15 @@ class DiagGaussian:
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
         """One reparameterised draw: gradients reach `mean` and `std`."""
         mean, std = self._moments()
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        return mean + std * torch.randn(mean.shape, device=mean.device, dtype=mean.dtype, **source)
+        return mean + std * noise_like(torch.randn, mean, generator)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Array) -> Tensor:
         """`(*B, *event)` to `(*B)`."""
         mean, std = self._moments()
         z = (as_value(value, mean, tuple(mean.shape)).to(mean.dtype) - mean) / std
         return sum_event(-0.5 * z.square() - std.log() - HALF_LOG_2PI, self.event_dims)
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """The negative log-likelihood, `(*B)`."""
         return -self.log_prob(target)
 

@@ -1,11 +1,12 @@
 """Predictions of real numbers, reported in the data's own units."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from worldnets._tensors import Array
 from worldnets.distributions.events import as_value, sum_event
 from worldnets.distributions.gaussian import HALF_LOG_2PI
 from worldnets.functional import (
@@ -79,7 +80,7 @@ class Regression:
         """`mean`, rounded and clipped if the data are integers."""
         return self.scaling.cast(self.mean)
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """Raw `(*B, *event)` data to `(*B)`."""
         prediction = upcast(self.prediction)
         target = as_value(target, prediction, tuple(prediction.shape))
@@ -119,7 +120,7 @@ class TwoHot:
         """The point prediction, which is `mean`: a single bin would be too coarse."""
         return self.mean
 
-    def loss(self, target: Any) -> Tensor:
+    def loss(self, target: Array) -> Tensor:
         """The cross-entropy against the two-hot code of `target` `(*B)`, which is held fixed."""
         logits = upcast(self.logits)
         target = as_value(target, logits, tuple(logits.shape[:-1])).detach().to(logits.dtype)
@@ -127,6 +128,6 @@ class TwoHot:
         index, weights = two_hot_neighbours(target.expand(logits.shape[:-1]), self._bins(logits))
         return -(logits.log_softmax(-1).gather(-1, index) * weights).sum(-1)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Array) -> Tensor:
         """The negative of `loss`."""
         return -self.loss(value)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets.layers.base import evaluating, placement
+from worldnets.dynamics import Filtered
+from worldnets.layers.base import evaluating
 from worldnets.spaces import Discrete, Schema, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
@@ -40,15 +41,20 @@ def forecast(
     model: WorldModel, batch: Batch, context: int, plans: Iterable[object]
 ) -> dict[str, Forecast]:
     """By the names of `out.losses`. Each plan is the actions `(B, H, ...)` after the context."""
-    device = placement(model)[0]
-    obs = model.obs_space.tensors(batch["obs"], device)[0]
+    device, every = model._placement()[0], slice(None)
+    obs, space = model.obs_space.tensors(batch["obs"], device)[0], model.action_space
     with evaluating(model):
-        embed = model._embed(obs)
-        actions, is_first = batch["prev_action"], batch["is_first"]
-        states = model.rssm.observe(embed, actions, is_first, sample=False)[0]
-        start = type(states)(*(x[:, context - 1] for x in states))
-        dreams = [model.rssm.imagine(start, plan, sample=False) for plan in plans]
-        readings = [_read(model, each.features) for each in (states, *dreams)]
+        embed = model._embed(model.obs_space.unflatten(obs))
+        filtered: list[Filtered] = []
+        for steps in [slice(context), slice(context, None)][: 1 + (embed.shape[1] > context)]:
+            rows = embed[:, steps], cut(space, batch["prev_action"], every, steps)
+            state = filtered[-1].last if filtered else None
+            filtered.append(
+                model.dynamics.filter(*rows, batch["is_first"][:, steps], state, sample=False)
+            )
+        dreams = [model.dynamics.imagine(filtered[0].last, plan, sample=False) for plan in plans]
+        seen = torch.cat([part.states.features for part in filtered], 1)
+        readings = [_read(model, x) for x in (seen, *(dream.features for dream in dreams))]
     truth = {model.obs_space.label(key): (model.obs_space.leaves[key], x) for key, x in obs.items()}
     if model.reward is not None:
         truth["reward"] = Vector(()), as_tensor(batch["reward"], device)
@@ -60,7 +66,8 @@ def forecast(
 
 def _read(model: WorldModel, features: Tensor) -> dict[str, Tensor]:
     space, values = model.obs_space, {}
-    for key, prediction in space.flatten(model.decoder.predict(features), partial=True).items():
+    decoded = None if model.decoder is None else model.decoder.predict(features)
+    for key, prediction in space.flatten(decoded, partial=True).items():
         discrete = isinstance(space.leaves[key], Discrete)
         values[space.label(key)] = prediction.mode if discrete else prediction.mean
     if model.reward is not None:

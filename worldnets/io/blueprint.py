@@ -1,20 +1,24 @@
 """Describe a model in JSON, and build it again from that, on the meta device."""
 
 import dataclasses
+import json
 import math
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import torch
 from torch import nn
 
-from worldnets.actor_critic import Actor, Critic
+from worldnets import _tree
+from worldnets.agents import Actor, Critic
 from worldnets.layers.base import COMPILED
 from worldnets.presets import Config
 from worldnets.spaces import Schema
 from worldnets.world_model import WorldModel
 
 Saved = WorldModel | Actor | Critic
+
+_TRAINING_SETTINGS = re.compile(r".*_weight|free_nats.*|slow_rate|m.._std|init")
 
 
 def describe(model: Saved) -> dict[str, Any]:
@@ -27,11 +31,13 @@ def describe(model: Saved) -> dict[str, Any]:
             "action_space": model.action_space.to_json(),
             "reward": model.reward is not None,
             "continuation": model.continuation is not None,
+            "decoder": model.decoder is not None,
             "encode_only": list(model.encode_only),
             "loss_weights": {name: float(x) for name, x in model.loss_weights.items()},
         }
     # Attributes such as `min_std` may have been annealed since.
     config = {name: getattr(model, name, value) for name, value in model.arguments.items()}
+    config = {name: "<your own>" if callable(x) else x for name, x in config.items()}
     if isinstance(model, Actor):
         return {"kind": "Actor", "config": config, "action_space": model.action_space.to_json()}
     return {"kind": "Critic", "config": config}
@@ -49,23 +55,34 @@ def build(description: dict[str, Any]) -> Saved:
         if kind != "WorldModel":
             raise ValueError(f"The kind {kind!r} is unknown.")
         options = {name: description[name] for name in ("reward", "continuation", "encode_only")}
-        obs = Schema.from_json(description["obs_space"])
-        model = WorldModel(obs, actions, Config(**config), **options)
+        obs, decoder = Schema.from_json(description["obs_space"]), description.get("decoder", True)
+        model = WorldModel(obs, actions, Config(**config), decoder=decoder, **options)
+    return model
+
+
+def loss_weights(description: dict[str, Any], model: Saved) -> dict[str, float]:
+    """The described weights, which must name the losses of `model`."""
+    if not isinstance(model, WorldModel):
+        return {}
     weights = description["loss_weights"]
     if set(weights) != set(model.loss_weights) or not all(map(math.isfinite, weights.values())):
         raise ValueError(
             f"`loss_weights` must give a finite number for each of {list(model.loss_weights)}, "
             f"got {weights}."
         )
-    model.loss_weights = {name: weights[name] for name in model.loss_weights}
-    return model
+    return {name: weights[name] for name in model.loss_weights}
 
 
-def _leaves(space: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if "items" not in space:
-        yield space
-    for item in space.get("items", ()):
-        yield from _leaves(item[1] if space["kind"] == "Dict" else item)
+def disagreement(description: dict[str, Any], model: Saved) -> str | None:
+    """A setting of `model` under which the described weights would mean something else."""
+    own = json.loads(json.dumps(describe(model)))
+    for name in ("kind", "obs_space", "action_space"):
+        if own.get(name) != description.get(name):
+            return f"its {name} is {own.get(name)}, but the file's is {description.get(name)}"
+    for name, value in description["config"].items():
+        if own["config"].get(name) != value and not _TRAINING_SETTINGS.fullmatch(name):
+            return f"its `{name}` is {own['config'].get(name)!r}, but the file's is {value!r}"
+    return None
 
 
 def check_size(description: dict[str, Any], tensors: int, elements: int) -> None:
@@ -78,14 +95,23 @@ def check_size(description: dict[str, Any], tensors: int, elements: int) -> None
         if count > max(tensors, 64):  # the networks of absent keys have layers but no tensors
             raise ValueError(f"It claims {count} for `{name}`, but holds only {tensors} tensors.")
     for name in {"obs_space", "action_space"} & set(description):
-        for leaf in _leaves(description[name]):
-            if leaf["kind"] != "Image" and math.prod(map(float, leaf["shape"])) > elements:
+        for _, shape in _tree.leaves(description[name], _described_keys):
+            if isinstance(shape, list) and math.prod(map(float, shape)) > elements:
                 raise ValueError(
-                    f"It claims a key of shape {leaf['shape']}, but holds only {elements} numbers."
+                    f"It claims a key of shape {shape}, but holds only {elements} numbers."
                 )
 
 
-def _is_data(value: Any) -> bool:
+def _described_keys(path: _tree.Path, node: object) -> _tree.Branch | None:
+    """The children in a space's JSON. The leaves are the shapes of keys that are no images."""
+    if not isinstance(node, dict) or node["kind"] == "Image":
+        return None
+    if "items" not in node:
+        return (node["shape"],)
+    return tuple(item[1] if node["kind"] == "Dict" else item for item in node["items"])
+
+
+def _is_data(value: object) -> bool:
     if isinstance(value, dict):
         return _is_data(list(value.values()))
     if isinstance(value, list | tuple):

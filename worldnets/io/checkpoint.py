@@ -2,27 +2,33 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
-from worldnets._files import PathLike, atomic_path
+from worldnets._files import PathLike, atomic_path, user_path
 from worldnets._version import __version__
 from worldnets.io import blueprint
-from worldnets.layers.base import COMPILED, unwrap
+from worldnets.layers.base import COMPILED, Module, unwrap
 from worldnets.spaces.values import Device
+from worldnets.world_model import WorldModel
 
 FORMAT = 1
 _ENTRY = "worldnets"  # of the file's metadata
 _DTYPES = ("F16", "BF16", "F32", "F64")
+MAX_TENSORS, MAX_DESCRIPTION = 2**16, 2**24  # the second in characters
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
 
 
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return {key.replace(f"{COMPILED}.", ""): x for key, x in model.state_dict().items()}
+
+
 def _mismatch(shapes: Mapping[str, Sequence[int]], model: nn.Module) -> str | None:
-    wanted = {name: tuple(x.shape) for name, x in model.state_dict().items()}
+    wanted = {name: tuple(x.shape) for name, x in _state(model).items()}
     for name in {**wanted, **shapes}:
         found = tuple(shapes[name]) if name in shapes else "absent"
         if found != wanted.get(name):
@@ -30,39 +36,55 @@ def _mismatch(shapes: Mapping[str, Sequence[int]], model: nn.Module) -> str | No
     return None
 
 
-def _own_parts(model: Any, reason: str) -> ValueError:
-    return ValueError(
-        f"wn.load could not rebuild this {type(model).__name__}: {reason}. For a model with parts "
-        "of your own, save `model.state_dict()`; later build it again and call `load_state_dict`."
-    )
+def _saved_kind(model: nn.Module, call: str) -> blueprint.Saved:
+    model = unwrap(model)
+    if not isinstance(model, blueprint.Saved):
+        raise TypeError(
+            f"{call} takes a WorldModel, an Actor or a Critic, got {type(model).__name__}. For any "
+            "other module, use its `state_dict`."
+        )
+    return model
+
+
+def _own_parts(model: blueprint.Saved, state: Mapping[str, Tensor]) -> str | None:
+    """Why `load` could not build `model` from its description alone, if it could not."""
+    description = json.loads(json.dumps(blueprint.describe(model)))
+    try:
+        rebuilt = blueprint.build(description)
+    except ValueError as error:
+        return str(error).rstrip(".")
+    shapes = {name: x.shape for name, x in state.items()}
+    reason = blueprint.difference(model, rebuilt) or _mismatch(shapes, rebuilt)
+    blueprint.loss_weights(description, model if reason else rebuilt)
+    return reason
+
+
+def _check_values(model: nn.Module, state: Mapping[str, Tensor], path: PathLike) -> None:
+    buffers = {name.replace(f"{COMPILED}.", "") for name, _ in model.named_buffers()}
+    for name, x in state.items():
+        if not isinstance(x, Tensor):
+            raise ValueError(f"`{name}` is a {type(x).__name__}, but a checkpoint holds tensors.")
+        if x.is_meta:
+            raise ValueError("The model is on the meta device, so it has no weights to save.")
+        if (x.isnan() if name in buffers else ~x.isfinite()).any():  # a mask may hold -inf
+            raise ValueError(
+                f"`{name}` holds NaN or infinite values, so {path} was left as it was. Go back to "
+                "the last good checkpoint; to keep these weights, torch.save the `state_dict`."
+            )
 
 
 def save(model: nn.Module, path: PathLike) -> None:
     """Write a `WorldModel`, an `Actor` or a `Critic` to one safetensors file, atomically.
 
     The file keeps the config, the spaces, the loss weights and the weights in their own dtype.
-    The model may be compiled or wrapped in DistributedDataParallel. One that holds parts of your
-    own is refused, since `load` could not build them: use its `state_dict`.
+    The model may be compiled or wrapped in DistributedDataParallel. One with parts of your own is
+    opened with `load(path, into=model)`. Weights that are not finite are refused.
     """
-    model = unwrap(model)
-    if not isinstance(model, blueprint.Saved):
-        raise TypeError(
-            f"wn.save(model, path) takes a WorldModel, an Actor or a Critic, got "
-            f"{type(model).__name__}. For any other module, save its `state_dict`."
-        )
+    model = _saved_kind(model, "wn.save(model, path)")
+    state = _state(model)
+    _check_values(model, state, path)
     description = {"format": FORMAT, "version": __version__, **blueprint.describe(model)}
-    for name, value in description["config"].items():
-        if callable(value):
-            raise _own_parts(model, f"its `{name}` is a class that no preset names")
-    header = json.dumps(description)
-    rebuilt = blueprint.build(json.loads(header))
-    state = {k.replace(f"{COMPILED}.", ""): x for k, x in model.state_dict().items()}
-    reason = blueprint.difference(model, rebuilt)
-    reason = reason or _mismatch({name: x.shape for name, x in state.items()}, rebuilt)
-    if reason:
-        raise _own_parts(model, reason)
-    if any(x.is_meta for x in state.values()):
-        raise ValueError("The model is on the meta device, so it has no weights to save.")
+    header = json.dumps(description | {"own_parts": _own_parts(model, state)})
     # Copies, because safetensors refuses views of one buffer, as flat optimisers make.
     tensors = {name: x.to("cpu", copy=True).contiguous() for name, x in state.items()}
     with atomic_path(path) as temporary:
@@ -75,9 +97,15 @@ def save(model: nn.Module, path: PathLike) -> None:
         temporary.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
-def _description(file: Any, path: PathLike) -> dict[str, Any]:
+def _description(file: safe_open, path: PathLike) -> dict[str, Any]:
+    text = (file.metadata() or {}).get(_ENTRY, "")
+    if len(text) > MAX_DESCRIPTION or len(file.keys()) > MAX_TENSORS:
+        raise ValueError(
+            f"{path} is beyond a checkpoint's limits of {MAX_TENSORS:,} tensors and a description "
+            f"of {MAX_DESCRIPTION:,} characters. Use a `state_dict` for such a model."
+        )
     try:
-        description = json.loads(file.metadata()[_ENTRY])
+        description = json.loads(text)
         found = description["format"]
     except _MALFORMED:
         found = None
@@ -94,50 +122,96 @@ def _description(file: Any, path: PathLike) -> dict[str, Any]:
     return description
 
 
-def _skeleton(file: Any, path: PathLike) -> blueprint.Saved:
-    """The model on the meta device, checked against the header before a weight is read."""
+def _checked(
+    file: safe_open, path: PathLike, into: blueprint.Saved | None
+) -> tuple[blueprint.Saved, dict[str, float]]:
+    """`into`, or else a model on the meta device, and its loss weights. No weight is read yet."""
     description = _description(file, path)
+    if into is None and description.get("own_parts"):
+        raise ValueError(
+            f"{path} holds a model with parts of your own ({description['own_parts']}). Build it "
+            "again, and call wn.load(path, into=model)."
+        )
     slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     shapes = {name: part.get_shape() for name, part in slices.items()}
     try:
-        blueprint.check_size(description, len(shapes), Path(path).stat().st_size // 2)
-        model = blueprint.build(description)
-        fault = _mismatch(shapes, model)
+        if into is None:
+            blueprint.check_size(description, len(shapes), user_path(path).stat().st_size // 2)
+        model = blueprint.build(description) if into is None else into
+        fault = None if into is None else blueprint.disagreement(description, into)
+        fault = fault or _mismatch(shapes, model)
+        for name, x in () if fault else _state(model).items():
+            if x.is_floating_point() and slices[name].get_dtype() not in _DTYPES:
+                fault = f"`{name}` is {slices[name].get_dtype()}, but should be one of {_DTYPES}"
+        if not fault:
+            return model, blueprint.loss_weights(description, model)
     except _MALFORMED as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-    for name, part in slices.items():
-        if part.get_dtype() not in _DTYPES:
-            fault = f"`{name}` is {part.get_dtype()}, but should be one of {_DTYPES}"
-    if fault:
+    if into is not None:
         raise ValueError(
-            f"{path} is damaged, or needs a newer worldnets (it is from "
-            f"{description.get('version')}, this is {__version__}): {fault}."
+            f"{path} does not fit this {type(into).__name__}, which was left as it was: {fault}. "
+            "Build it as the saved one was built."
         )
-    return model
+    raise ValueError(
+        f"{path} is damaged, or needs a newer worldnets (it is from "
+        f"{description.get('version')}, this is {__version__}): {fault}."
+    )
 
 
-def load(path: PathLike, device: Device = "cpu") -> Any:
+def _fill(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Copy in place, so that optimisers keep their weights; all or nothing."""
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    if any(x.is_meta for x in before.values()):
+        raise ValueError("`into` is on the meta device; give it memory with `to_empty` first.")
+    try:
+        model.load_state_dict(dict(zip(before, state.values(), strict=True)))
+    except BaseException:
+        with torch.no_grad():
+            for name, x in model.state_dict().items():
+                x.copy_(before[name])
+        raise
+
+
+@overload
+def load(path: PathLike, device: Device = "cpu", *, into: None = None) -> Any: ...
+
+
+@overload
+def load(path: PathLike, *, into: Module) -> Module: ...
+
+
+def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = None) -> nn.Module:
     """The `WorldModel`, `Actor` or `Critic` that `save` wrote, on `device`, in its saved dtype.
 
     Nothing in the file is run. A cut, foreign or newer file is a ValueError that names it.
 
+    Args:
+        into: A model built as the saved one was, for one with parts of your own. It is filled and
+            returned, and keeps its own device and dtype. If anything does not fit, it is unchanged.
+
     >>> import tempfile
-    >>> from worldnets.actor_critic import Critic
+    >>> from worldnets import Critic
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     save(Critic(8, units=16), f"{folder}/critic.safetensors")
     ...     load(f"{folder}/critic.safetensors").arguments["units"]
     16
     """
-    open(path, "rb").close()  # for Python's own errors about a missing file or a folder
+    target = None if into is None else _saved_kind(into, "wn.load(path, into=model)")
+    open(user_path(path), "rb").close()  # for Python's own errors about a missing file or a folder
     try:
-        with safe_open(path, "pt") as file:
-            model = _skeleton(file, path)
+        with safe_open(user_path(path), "pt") as file:
+            model, loss_weights = _checked(file, path, target)
             # Copies, so that the model does not depend on a mapping of the file.
-            state = {k: file.get_tensor(k).to(device, copy=True) for k in model.state_dict()}
+            state = {name: file.get_tensor(name).to(device, copy=True) for name in _state(model)}
     except SafetensorError as error:
         raise ValueError(
             f"{path} is cut short, or not a file from wn.save ({error}). Files from torch.save "
             "open with torch.load, and official DreamerV3 runs with wn.load_dreamerv3."
         ) from None
-    model.load_state_dict(state, assign=True)
-    return model
+    if into is None:
+        model.load_state_dict(state, assign=True)
+    else:
+        _fill(model, state)
+    if isinstance(model, WorldModel):
+        model.loss_weights = loss_weights
+    return model if into is None else into

@@ -3,16 +3,15 @@
 import copy
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from worldnets._files import PathLike, atomic_path
-from worldnets.actor_critic import Actor
+from worldnets._private import pytree
+from worldnets.agents import Actor
 from worldnets.fast import set_fast
-from worldnets.layers.base import placement
-from worldnets.rssm import RSSMState
+from worldnets.layers.base import placement, required
 from worldnets.spaces import Schema
 from worldnets.spaces.schema import listed_leaves
 from worldnets.world_model import WorldModel
@@ -22,20 +21,24 @@ class _Step(nn.Module):
     def __init__(self, model: WorldModel, actor: Actor, sample: bool) -> None:
         super().__init__()
         # A snapshot, without the networks that acting never calls.
-        unused: dict[int, Any] = dict.fromkeys(
-            map(id, (model.decoder, model.reward, model.continuation))
-        )
-        self.model, self.actor = copy.deepcopy((model, actor), unused)
-        self.sample = sample
+        parts = model.decoder, model.reward, model.continuation, getattr(model, "objectives", None)
+        self.model, self.actor = copy.deepcopy((model, actor), dict.fromkeys(map(id, parts)))
+        self.sample, self.layout = sample, pytree.tree_structure(model.dynamics.initial(1))
         set_fast(self, False).requires_grad_(False).eval()
 
     def forward(
-        self, obs: Any, prev_action: Any, is_first: Tensor, deter: Tensor, stoch: Tensor
-    ) -> tuple[Any, Tensor, Tensor]:
-        before = RSSMState(deter, stoch)
+        self,
+        obs: object,
+        prev_action: object,
+        is_first: Tensor,
+        deter: Tensor,
+        stoch: Tensor,
+        *carry: Tensor,
+    ) -> tuple[object, ...]:
+        before = pytree.tree_unflatten((deter, stoch, *carry), self.layout)
         state = self.model.step(obs, prev_action, is_first, before, sample=self.sample)
         policy = self.actor.predict(state.features)
-        return policy.sample() if self.sample else policy.mode, state.deter, state.stoch
+        return policy.sample() if self.sample else policy.mode, *pytree.tree_leaves(state)
 
 
 def _names(space: Schema, name: str) -> list[str]:
@@ -43,7 +46,7 @@ def _names(space: Schema, name: str) -> list[str]:
     return [f"{name}/{key}" if key else name for key, _ in listed_leaves(space)]
 
 
-def _check(model: Any, actor: Any, path: PathLike | None) -> None:
+def _check(model: object, actor: object, path: PathLike | None) -> None:
     if not isinstance(model, WorldModel) or not isinstance(actor, Actor):
         raise TypeError(
             f"export_step takes a WorldModel and an Actor, got {type(model).__name__} and "
@@ -54,10 +57,10 @@ def _check(model: Any, actor: Any, path: PathLike | None) -> None:
             f"The actor maps {actor.input_dim} features to {actor.action_space}, but the model "
             f"has {model.feature_dim} and takes {model.action_space}. Pass its own actor."
         )
-    if placement(actor) != placement(model):
+    if placement(actor) != model._placement():
         raise ValueError(
-            f"The model is {placement(model)}, but the actor is {placement(actor)}. Give both the "
-            "same device and dtype."
+            f"The model is {model._placement()}, but the actor is {placement(actor)}. Give both "
+            "the same device and dtype."
         )
     if path is None:
         return
@@ -75,10 +78,12 @@ def export_step(
     The graph maps `(obs, prev_action, is_first, deter, stoch)` to `(action, deter, stoch)`. Each
     has one leading batch axis; observations and actions are raw, in their space's dtype, and
     `is_first` is bool. Where it is set, the other inputs but `obs` are ignored: start with zeros.
+    Dynamics with a carry add its tensors after `stoch`, on both sides, in the shapes of
+    `model.dynamics.initial(batch).carry`.
 
     In ONNX the inputs are called "obs/<key>", "prev_action/<key>" (for a bare space, "obs" and
     "prev_action"), "is_first", "deter" and "stoch", and the outputs "action/<key>", "next_deter"
-    and "next_stoch".
+    and "next_stoch". A carry is "carry0", "carry1", ... and "next_carry0", ....
 
     Args:
         model, actor: They are copied, not changed.
@@ -90,16 +95,18 @@ def export_step(
         The program; its `.module()` is callable.
     """
     _check(model, actor, path)
-    device, rows = placement(model)[0], 2  # a batch of 1 would be taken for a constant
+    device, rows = model._placement()[0], 2  # a batch of 1 would be taken for a constant
     spaces = model.obs_space, model.action_space
     is_first = torch.zeros(rows, dtype=torch.bool, device=device)
-    state = model.rssm.initial(rows).detach()
+    state = [x.contiguous() for x in pytree.tree_leaves(model.dynamics.initial(rows).detach())]
+    state_names = ["deter", "stoch", *(f"carry{i}" for i in range(len(state) - 2))]
     inputs = (*(space.example(rows, device=device) for space in spaces), is_first, *state)
 
     batch = {0: torch.export.Dim("batch")}
     shapes = (
         *(space.unflatten(dict.fromkeys(space.leaves, batch)) for space in spaces),
         *[batch] * 3,
+        *[(batch,) * (len(state) - 2)] * (len(state) > 2),
     )
 
     step = _Step(model, actor, sample)
@@ -111,14 +118,15 @@ def export_step(
             torch.export.save(program, file)
         else:
             names = [*_names(model.obs_space, "obs"), *_names(model.action_space, "prev_action")]
-            graph: Any = torch.onnx.export(
+            actions = _names(model.action_space, "action")
+            graph = torch.onnx.export(
                 program,
-                input_names=[*names, "is_first", "deter", "stoch"],
-                output_names=[*_names(model.action_space, "action"), "next_deter", "next_stoch"],
+                input_names=[*names, "is_first", *state_names],
+                output_names=[*actions, *(f"next_{name}" for name in state_names)],
                 dynamo=True,
                 verbose=False,
             )
-            proto = graph.model_proto
+            proto = required(graph, "torch.onnx.export", "model_proto")
             for value in (*proto.graph.input, *proto.graph.output):
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
             file.write(proto.SerializeToString())

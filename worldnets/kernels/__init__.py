@@ -1,1 +1,1 @@
-"""Tensor-only operations, each plain version beside its fast twin."""
+"""An old path, which pickled models name."""

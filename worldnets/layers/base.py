@@ -3,13 +3,13 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from worldnets.kernels import private
+from worldnets import _private
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,7 +24,7 @@ class Composite(nn.Module):
         """Initialise every parameter and buffer again, as after `to_empty`."""
         _reset_children(self)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         """Arguments for `forward` with a batch of 1, or () if the module cannot know them."""
         shape = getattr(self, "input_dim", None)
         return () if shape is None else (self._zeros(shape),)
@@ -33,6 +33,14 @@ class Composite(nn.Module):
         device, dtype = placement(self)
         sides = shape if isinstance(shape, tuple) else (shape,)
         return torch.zeros(1, *sides, device=device, dtype=dtype)
+
+
+class FastModule(Composite):
+    """A module with a fast twin. `set_fast`, `accelerate` and `set_recompute` set these."""
+
+    fast = True
+    accelerated = False
+    recompute = False
 
 
 def _reset_children(module: nn.Module) -> None:
@@ -46,7 +54,7 @@ def _reset_children(module: nn.Module) -> None:
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of the module's first parameter."""
-    parameter = private.first_parameter(module)
+    parameter = _private.first_parameter(module)
     if parameter is None:
         raise ValueError(f"This {type(module).__name__} has no parameters to tell its device by.")
     return parameter.device, parameter.dtype
@@ -70,6 +78,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def keeping_random_state(model: nn.Module) -> AbstractContextManager[None]:
+    """After the block, the generators that `model` draws from are as they were before it."""
+    return torch.random.fork_rng({x.device for x in model.parameters() if x.is_cuda})
+
+
+def example_inputs(model: nn.Module) -> tuple[object, ...]:
+    """Arguments for `model` with a batch of 1, or () if it cannot know them."""
+    return getattr(model, "_example_inputs", tuple)()
+
+
+def required(part: object, role: str, name: str) -> Any:
+    """An attribute that a part of the user's own must have."""
+    if not hasattr(part, name):
+        raise AttributeError(f"`{role}` needs `{name}`, which this {type(part).__name__} lacks.")
+    return getattr(part, name)
 
 
 def as_size(value: Any, name: str, least: int = 1) -> int:

@@ -1,17 +1,26 @@
 """Convolutional stacks that take any leading dimensions."""
 
-import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets.layers.base import as_size, as_sizes
-from worldnets.layers.factories import ArgsType, ModuleTypes, chain_miniblocks, spatial_rank
-from worldnets.layers.fast_blocks import FastModule
-from worldnets.layers.fast_stack import run_stack
+from worldnets._twins import has_twin
+from worldnets.layers.base import FastModule, as_size, as_sizes, check_width, placement
+from worldnets.layers.factories import (
+    ArgsType,
+    ModuleTypes,
+    chain_miniblocks,
+    per_layer,
+    spatial_rank,
+)
+from worldnets.layers.mirror import ghost, mirrored_blocks
+
+Side = int | tuple[int, ...]
+Sides = Side | str | list[Side] | list[int] | None  # for all layers, or a list with one each
 
 
 def _as_shape(dims: int | Sequence[int]) -> tuple[int, ...]:
@@ -58,21 +67,43 @@ def cnn_forward(
     return output.reshape(*lead, *shape) if shape or lead else output.reshape(())
 
 
+def _with_geometry(layer_args: ArgsType, geometry: Mapping[str, Sides], count: int) -> ArgsType:
+    """`layer_args`, with those of `geometry` that are given as further keywords."""
+    given = {name: per_layer(x, count, name) for name, x in geometry.items() if x is not None}
+    if not given:
+        return layer_args
+    merged = []
+    for i, args in enumerate(per_layer(layer_args, count, "layer_args")):
+        if not isinstance(args, Mapping | None) or given.keys() & (args or {}):
+            raise ValueError(
+                f"With {list(given)} given directly, `layer_args` must be a dict of other "
+                f"keywords; got {args!r}."
+            )
+        merged.append({**(args or {}), **{name: values[i] for name, values in given.items()}})
+    return merged
+
+
 class _ConvStack(FastModule):
     """What `CNN` and `DeCNN` share."""
 
-    def __init__(self, channels: list[int], layers: list[nn.Module]) -> None:
+    def __init__(
+        self,
+        input_channels: int,
+        hidden_channels: Sequence[int],
+        cnn_layer: ModuleTypes,
+        layer_args: ArgsType,
+        geometry: Mapping[str, Sides],
+        *extras: tuple[ModuleTypes, ArgsType],
+    ) -> None:
         super().__init__()
-        self._model = nn.Sequential(*layers)
-        self._input_channels, self._output_dim = channels[0], channels[-1]
-        self._rank = spatial_rank(layers[0])
-
-    @staticmethod
-    def _channels(input_channels: int, hidden_channels: Sequence[int]) -> list[int]:
         hidden = as_sizes(hidden_channels, "hidden_channels")
         if not hidden:
             raise ValueError("`hidden_channels` is empty; give the channels of at least one layer.")
-        return [as_size(input_channels, "input_channels"), *hidden]
+        channels = [as_size(input_channels, "input_channels"), *hidden]
+        layer_args = _with_geometry(layer_args, geometry, len(hidden))
+        self._model = nn.Sequential(*chain_miniblocks(channels, (cnn_layer, layer_args), *extras))
+        self._input_channels, self._output_dim = channels[0], channels[-1]
+        self._rank = spatial_rank(self._model[0])
 
     @property
     def model(self) -> nn.Sequential:
@@ -86,13 +117,8 @@ class _ConvStack(FastModule):
 
     def output_shape(self, input_shape: Sequence[int]) -> tuple[int, ...]:
         """The output's shape for an input of `input_shape`, such as `(C, H, W)`. No layer runs."""
-        memo: dict[int, object] = {
-            id(t): nn.Parameter(torch.empty_like(t, device="meta"), False)
-            for t in (*self.parameters(), *self.buffers())
-        }
-        ghost = copy.deepcopy(self, memo).eval().float()
         try:
-            return tuple(ghost(torch.empty(tuple(input_shape), device="meta")).shape)
+            return tuple(ghost(self)(torch.empty(tuple(input_shape), device="meta")).shape)
         except RuntimeError as error:
             raise ValueError(
                 f"An input of shape {tuple(input_shape)} does not fit these layers ({error}). "
@@ -116,8 +142,12 @@ class _ConvStack(FastModule):
             )
         lead = obs.shape[:rank]
         x = obs.reshape(math.prod(lead), *obs.shape[rank:])
-        y = run_stack(self, self._model, x)
+        y = self._run_layers(x)
         return y.reshape(*lead, *y.shape[1:])
+
+    @has_twin
+    def _run_layers(self, x: Tensor) -> Tensor:
+        return self._model(x)
 
 
 class CNN(_ConvStack):
@@ -130,14 +160,16 @@ class CNN(_ConvStack):
         input_channels: C of the input.
         hidden_channels: The output channels of each layer.
         cnn_layer: The convolution, of any rank, or `PooledConv2d`.
-        layer_args: For each convolution. It must give the kernel size: `{"kernel_size": 3}`.
+        layer_args: Further arguments of each convolution, such as `{"bias": False}`.
         dropout_layer, dropout_args: Such as `nn.Dropout2d` and `{"p": 0.1}`.
         norm_layer, norm_args: Such as `LayerNorm`. Given no size, it runs over the channels.
         activation, act_args: Such as `nn.SiLU`.
+        kernel_size, stride, padding: For all layers, or a list with one entry per layer. The
+            kernel size is needed, here or in `layer_args`.
 
     Shape: `(*B, C, H, W)` to `(*B, output_dim, H', W')`.
 
-    >>> net = CNN(3, [32, 64], layer_args={"kernel_size": 4, "stride": 2, "padding": 1})
+    >>> net = CNN(3, [32, 64], kernel_size=4, stride=2, padding=1)
     >>> net.output_shape((3, 64, 64))
     (64, 16, 16)
     """
@@ -154,10 +186,14 @@ class CNN(_ConvStack):
         norm_args: ArgsType = None,
         activation: ModuleTypes = nn.ReLU,
         act_args: ArgsType = None,
+        *,
+        kernel_size: Sides = None,
+        stride: Sides = None,
+        padding: Sides = None,
     ) -> None:
-        channels = self._channels(input_channels, hidden_channels)
+        geometry = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         extras = (dropout_layer, dropout_args), (norm_layer, norm_args), (activation, act_args)
-        super().__init__(channels, chain_miniblocks(channels, (cnn_layer, layer_args), *extras))
+        super().__init__(input_channels, hidden_channels, cnn_layer, layer_args, geometry, *extras)
 
 
 class DeCNN(_ConvStack):
@@ -168,8 +204,7 @@ class DeCNN(_ConvStack):
 
     Shape: `(*B, C, H, W)` to `(*B, output_dim, H', W')`.
 
-    >>> doubling = {"kernel_size": 4, "stride": 2, "padding": 1}
-    >>> net = DeCNN(64, [32, 3], layer_args=doubling, activation=[nn.SiLU, None])
+    >>> net = DeCNN(64, [32, 3], kernel_size=4, stride=2, padding=1, activation=[nn.SiLU, None])
     >>> net.output_shape((64, 16, 16))
     (3, 64, 64)
     """
@@ -186,10 +221,67 @@ class DeCNN(_ConvStack):
         norm_args: ArgsType = None,
         activation: ModuleTypes = nn.ReLU,
         act_args: ArgsType = None,
+        *,
+        kernel_size: Sides = None,
+        stride: Sides = None,
+        padding: Sides = None,
     ) -> None:
-        channels = self._channels(input_channels, hidden_channels)
+        geometry = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         extras = (dropout_layer, dropout_args), (norm_layer, norm_args), (activation, act_args)
-        super().__init__(channels, chain_miniblocks(channels, (cnn_layer, layer_args), *extras))
+        super().__init__(input_channels, hidden_channels, cnn_layer, layer_args, geometry, *extras)
+
+    @staticmethod
+    def mirror(cnn: CNN, input_shape: Sequence[int] | None = None) -> "DeCNN":
+        """A new network from the output of `cnn` back to exactly its input's shape.
+
+        Each convolution is transposed. Norms and activations are repeated; the output is linear.
+
+        Args:
+            cnn: A `CNN`, or a `NatureCNN`, whose flat features then pass a linear layer first.
+            input_shape: `(C, H, W)`. A `NatureCNN` knows its own.
+
+        >>> DeCNN.mirror(NatureCNN(4, 256, screen_size=84))(torch.zeros(2, 256)).shape
+        torch.Size([2, 4, 84, 84])
+        """
+        shape = getattr(cnn, "input_dim", None) if input_shape is None else tuple(input_shape)
+        if not isinstance(cnn, CNN) or shape is None or len(shape) != cnn._rank + 1:
+            raise ValueError(
+                "DeCNN.mirror takes a CNN and the shape of one input, such as (3, 64, 64); got "
+                f"{type(cnn).__name__} and {shape}."
+            )
+        cnn.output_shape(shape)  # explains an input that does not fit
+        grid, blocks = mirrored_blocks(cnn.model, shape)
+        channels, layers, dropouts, norms, activations = map(list, zip(*blocks, strict=True))
+        build = functools.partial(_FlatDeCNN, cnn.output_dim, grid)
+        net = (build if isinstance(cnn, NatureCNN) else functools.partial(DeCNN, grid[0]))(
+            channels, layers, dropout_layer=dropouts, norm_layer=norms, activation=activations
+        )
+        return net.to(*placement(cnn))
+
+
+class _FlatDeCNN(DeCNN):
+    """The mirror of a `NatureCNN`: `(*B, input_dim)` to `(*B, C, H, W)`."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        grid: tuple[int, ...],
+        channels: list[int],
+        layers: ModuleTypes,
+        *,
+        dropout_layer: ModuleTypes,
+        norm_layer: ModuleTypes,
+        activation: ModuleTypes,
+    ) -> None:
+        super().__init__(
+            grid[0], channels, layers, None, dropout_layer, None, norm_layer, None, activation
+        )
+        self.input_dim, self.grid = input_dim, grid
+        self.fc = nn.Linear(input_dim, math.prod(grid))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_width(self, x, self.input_dim)
+        return super().forward(torch.relu(self.fc(x)).unflatten(-1, self.grid))
 
 
 def image_size(size: int | Sequence[int], name: str) -> tuple[int, int]:

@@ -5,8 +5,8 @@ Where several layers are built, a list has one entry per layer and anything else
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from torch import nn
 
@@ -14,11 +14,14 @@ from worldnets.layers.norm import ChannelLayerNorm, ChannelRMSNorm, LayerNorm, L
 from worldnets.layers.norm import RMSNorm as DreamerRMSNorm
 
 ModuleType = Callable[..., nn.Module] | None
-ArgType = tuple[Any, ...] | dict[Any, Any] | None
-ArgsType = ArgType | list[ArgType]
+ArgType = tuple[object, ...] | Mapping[str, object] | None
+ArgsType = ArgType | Sequence[ArgType]
 ModuleTypes = ModuleType | Sequence[ModuleType]
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_DROPOUT, _NORM = ("dropout_layer", "dropout_args"), ("norm_layer", "norm_args")
+_ACTIVATION = "activation", "act_args"
+_EXTRAS = _DROPOUT, _NORM, _ACTIVATION
 _SIZE_ARGUMENTS = {
     "normalized_shape": (nn.LayerNorm, nn.RMSNorm),
     "num_features": (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -26,7 +29,7 @@ _SIZE_ARGUMENTS = {
 }
 
 
-def _split_args(args: Any, name: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _split_args(args: object, name: str) -> tuple[tuple[object, ...], dict[str, object]]:
     if args is None:
         return (), {}
     if isinstance(args, Mapping):
@@ -44,7 +47,7 @@ def _split_args(args: Any, name: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, {}
 
 
-def _create(layer_type: Any, args: Any, names: tuple[str, str], *sizes: int) -> nn.Module:
+def _create(layer_type: object, args: object, names: tuple[str, str], *sizes: object) -> nn.Module:
     if isinstance(layer_type, nn.Module) or not callable(layer_type):
         raise ValueError(
             f"`{names[0]}` must be a module class, such as nn.ReLU without the parentheses; "
@@ -60,10 +63,10 @@ def _create(layer_type: Any, args: Any, names: tuple[str, str], *sizes: int) -> 
         ) from error
 
 
-def _create_norm(norm_layer: Any, args: Any, layer: nn.Module, width: int) -> nn.Module:
+def _create_norm(norm_layer: object, args: object, layer: nn.Module, width: int) -> nn.Module:
     positional, keywords = _split_args(args, "norm_args")
     partial = functools.partial(norm_layer) if callable(norm_layer) else None  # unwraps a partial
-    norm: Any = partial.func if partial else norm_layer
+    norm: object = partial.func if partial else norm_layer
     bound, bound_keywords = (partial.args, partial.keywords) if partial else ((), {})
     for argument, kinds in _SIZE_ARGUMENTS.items():
         if not isinstance(norm, type) or not issubclass(norm, kinds):
@@ -79,8 +82,8 @@ def _create_norm(norm_layer: Any, args: Any, layer: nn.Module, width: int) -> nn
         elif rank and norm in (nn.RMSNorm, DreamerRMSNorm):
             keywords = {"eps": None, **keywords} if norm is nn.RMSNorm else keywords
             norm = ChannelRMSNorm
-        return _create(norm, keywords, ("norm_layer", "norm_args"), *bound, *positional)
-    return _create(norm_layer, args, ("norm_layer", "norm_args"))
+        return _create(norm, keywords, _NORM, *bound, *positional)
+    return _create(norm_layer, args, _NORM)
 
 
 def spatial_rank(layer: nn.Module) -> int:
@@ -102,8 +105,9 @@ def create_layer_with_args(layer_type: ModuleType, layer_args: ArgType) -> nn.Mo
     return _create(layer_type, layer_args, ("layer_type", "layer_args"))
 
 
-def _per_layer(value: Any, count: int, name: str, kinds: Any) -> list[Any]:
-    if not isinstance(value, kinds):
+def per_layer(value: object, count: int, name: str, tuples_too: bool = False) -> list:
+    """A list has one entry per layer; anything else is shared."""
+    if not isinstance(value, list | tuple) or (isinstance(value, tuple) and not tuples_too):
         return [value] * count
     if len(value) != count:
         raise ValueError(
@@ -113,10 +117,12 @@ def _per_layer(value: Any, count: int, name: str, kinds: Any) -> list[Any]:
     return list(value)
 
 
-def _expand(types: Any, args: Any, count: int, names: tuple[str, str]) -> tuple[list, list]:
+def _expand(
+    types: ModuleTypes, args: ArgsType, count: int, names: tuple[str, str]
+) -> tuple[list, list]:
     if types is None:
         return [None] * count, [None] * count
-    return _per_layer(types, count, names[0], list | tuple), _per_layer(args, count, names[1], list)
+    return per_layer(types, count, names[0], True), per_layer(args, count, names[1])
 
 
 def create_layers(
@@ -162,13 +168,20 @@ def miniblock(
     >>> [type(m).__name__ for m in miniblock(4, 8, norm_layer=nn.LayerNorm, activation=nn.SiLU)]
     ['Linear', 'LayerNorm', 'SiLU']
     """
+    _warn_of_unused((dropout_layer, dropout_args), (norm_layer, norm_args), (activation, act_args))
     block = [_create(layer_type, layer_args, ("layer_type", "layer_args"), input_size, output_size)]
     if dropout_layer is not None:
-        block.append(_create(dropout_layer, dropout_args, ("dropout_layer", "dropout_args")))
+        block.append(_create(dropout_layer, dropout_args, _DROPOUT))
     if norm_layer is not None:
         block.append(_create_norm(norm_layer, norm_args, block[0], output_size))
+        if getattr(block[-1], "normalized_shape", None) == (1,):
+            warnings.warn(
+                "A norm over one channel discards its input, but for the sign at most. Give that "
+                "layer no norm: `norm_layer` takes a list, with None for a layer without one.",
+                stacklevel=2,
+            )
     if activation is not None:
-        block.append(_create(activation, act_args, ("activation", "act_args")))
+        block.append(_create(activation, act_args, _ACTIVATION))
     return block
 
 
@@ -180,12 +193,20 @@ def chain_miniblocks(
     activation: tuple[ModuleTypes, ArgsType],
 ) -> list[nn.Module]:
     """One miniblock between each two consecutive `sizes`, from (classes, arguments) pairs."""
+    _warn_of_unused(dropout, norm, activation)
     count = len(sizes) - 1
-    columns = (
-        *_expand(*layer, count, ("cnn_layer", "layer_args")),
-        *_expand(*dropout, count, ("dropout_layer", "dropout_args")),
-        *_expand(*norm, count, ("norm_layer", "norm_args")),
-        *_expand(*activation, count, ("activation", "act_args")),
-    )
+    columns = [*_expand(*layer, count, ("cnn_layer", "layer_args"))]
+    for pair, names in zip((dropout, norm, activation), _EXTRAS, strict=True):
+        kinds, args = _expand(*pair, count, names)
+        columns += kinds, [kind and each for kind, each in zip(kinds, args, strict=True)]
     rows = zip(sizes[:-1], sizes[1:], *columns, strict=True)
     return [module for row in rows for module in miniblock(*row)]
+
+
+def _warn_of_unused(*extras: tuple[ModuleTypes, ArgsType]) -> None:
+    for (kind, args), names in zip(extras, _EXTRAS, strict=True):
+        if kind is None and args and not (isinstance(args, list) and not any(args)):
+            warnings.warn(
+                f"`{names[1]}` is ignored, because `{names[0]}` is None. Pass the class too.",
+                stacklevel=3,
+            )

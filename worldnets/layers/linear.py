@@ -2,29 +2,52 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from worldnets._twins import has_twin
 from worldnets.init import Scheme, variance_scaling_
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.norm import LayerNorm
+from worldnets.spaces.values import Device
 
 
 class Linear(nn.Linear):
     """`nn.Linear` with zero biases and `variance_scaling_` weights, multiplied by `scale`."""
 
     def __init__(
-        self, *args: Any, init: Scheme = "normal_in", scale: float = 1.0, **kwargs: Any
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        init: Scheme = "normal_in",
+        scale: float = 1.0,
     ) -> None:
         self.init, self.scale = init, scale
-        super().__init__(*args, **kwargs)
+        super().__init__(in_features, out_features, bias)
+
+    @property
+    def _output_scale(self) -> float:
+        return self.scale
 
     def reset_parameters(self) -> None:
         variance_scaling_(self.weight, self.in_features, self.out_features, self.init, self.scale)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+
+@has_twin
+def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`(*B, G * I)` times the diagonal blocks `(G, I, O)`, plus `bias` `(G * O)`."""
+    blocks, inputs, outputs = weight.shape
+    groups = x.reshape(-1, blocks, inputs).transpose(0, 1)
+    if bias is None:
+        y = torch.bmm(groups, weight)
+    else:  # torch.compile would turn a bmm of one row into a slow loop, but leaves this alone
+        y = torch.baddbmm(bias.reshape(blocks, 1, -1), groups, weight)
+    return y.transpose(0, 1).reshape(*x.shape[:-1], blocks * outputs)
 
 
 class BlockLinear(nn.Module):
@@ -49,8 +72,8 @@ class BlockLinear(nn.Module):
         bias: bool = True,
         *,
         init: Scheme = "normal_in",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_features = as_size(in_features, "in_features")
@@ -71,17 +94,12 @@ class BlockLinear(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         return (self.weight.new_zeros(1, self.in_features),)
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(self, x, self.in_features)
-        groups = x.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)
-        if self.bias is None:
-            y = torch.bmm(groups, self.weight)
-        else:  # torch.compile would turn a bmm of one row into a slow loop, but leaves this alone
-            y = torch.baddbmm(self.bias.reshape(self.blocks, 1, -1), groups, self.weight)
-        return y.transpose(0, 1).reshape(*x.shape[:-1], self.out_features)
+        return block_linear(x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, blocks={self.blocks}"
@@ -129,8 +147,8 @@ class NormedLinear(Composite):
         *,
         dropout: float = 0.0,
         activation: Callable[[], nn.Module] | None = nn.Mish,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.input_dim = as_size(in_features, "in_features")

@@ -3,14 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from worldnets._twins import has_twin
 from worldnets.init import Scheme, output_scheme
-from worldnets.layers.base import Composite, as_size, as_sizes, check_width
+from worldnets.layers.base import Composite, FastModule, as_size, as_sizes, check_width
 from worldnets.layers.factories import (
     BATCH_NORMS,
     ArgsType,
@@ -18,7 +19,6 @@ from worldnets.layers.factories import (
     ModuleTypes,
     chain_miniblocks,
 )
-from worldnets.layers.fast_blocks import FastModule, run_dense
 from worldnets.layers.linear import EnsembleLinear, Linear
 from worldnets.layers.norm import RMSNorm
 
@@ -115,7 +115,7 @@ class MLP(FastModule):
         """The axis from which the input is flattened, if any."""
         return self._flatten_dim
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         axes = abs(self._flatten_dim or 1)  # enough of them for `flatten_dim` to exist
         return (self._zeros((*[1] * (axes - 1), self.input_dim)),)
 
@@ -125,18 +125,42 @@ class MLP(FastModule):
             x = x.flatten(self._flatten_dim)
         check_width(self, x, self.input_dim)
         if not self._needs_one_batch_axis:
-            return run_dense(self, self._model, x)
+            return self._run_layers(x)
         y = self._model(x.reshape(-1, self.input_dim))
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
+    @has_twin
+    def _run_layers(self, x: Tensor) -> Tensor:
+        return self._model(x)
 
-def dreamer_block_args(norm: ModuleType, init: Scheme) -> dict[str, Any]:
+
+class Style(TypedDict, total=False):
+    """The keywords that all hidden layers of a model share."""
+
+    norm: ModuleType
+    activation: ModuleType
+    init: Scheme
+
+
+class BlockArgs(TypedDict):
+    """Keywords of the factories."""
+
+    layer_args: dict[str, object]
+    norm_layer: ModuleType
+    norm_args: dict[str, object] | None
+
+
+def has_shift(norm: ModuleType) -> bool:
+    """Whether `norm` makes the bias of the layer before it needless."""
+    return isinstance(norm, type) and issubclass(norm, nn.LayerNorm)
+
+
+def dreamer_block_args(norm: ModuleType, init: Scheme) -> BlockArgs:
     """Factory arguments after Dreamer's habits: LayerNorm has eps 1e-3 and replaces the bias."""
-    shifts = isinstance(norm, type) and issubclass(norm, nn.LayerNorm)
     return {
-        "layer_args": {"init": init, "bias": not shifts},
+        "layer_args": {"init": init, "bias": not has_shift(norm)},
         "norm_layer": norm,
-        "norm_args": {"eps": 1e-3} if shifts else None,
+        "norm_args": {"eps": 1e-3} if has_shift(norm) else None,
     }
 
 

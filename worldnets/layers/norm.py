@@ -1,12 +1,12 @@
 """Normalisation layers. Each returns the dtype it was given."""
 
-from typing import Any
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite, as_size
+from worldnets.spaces.values import Device
 
 
 class LayerNorm(nn.LayerNorm):
@@ -52,11 +52,11 @@ class RMSNorm(nn.RMSNorm):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: int | list[int] | torch.Size,
         eps: float | None = 1e-4,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
 
@@ -91,7 +91,6 @@ class SimNorm(Composite):
 
     Shape: `(*B, D)` in and out, where `group_size` divides D.
 
-    >>> import torch
     >>> SimNorm(2)(torch.zeros(4))
     tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """

@@ -1,16 +1,15 @@
 """Recurrent cells. The state is passed in and returned, never kept."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldnets.init import Scheme, orthogonal_, variance_scaling_
-from worldnets.kernels.gru import dreamer_gates, standard_gates
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.factories import ModuleType, chain_miniblocks
+from worldnets.layers.gates import dreamer_gates, share_input, standard_gates
 from worldnets.layers.linear import BlockLinear
 from worldnets.layers.mlp import dreamer_block_args
 from worldnets.layers.norm import RMSNorm
@@ -20,7 +19,9 @@ class _SequenceError(AssertionError, ValueError):
     """A ValueError that code written for SheepRL's cell, which catches AssertionError, sees too."""
 
 
-def _checked_state(cell: Any, input: Tensor, hx: Tensor | None) -> Tensor:
+def _checked_state(
+    cell: "LayerNormGRUCell | GRUCell | BlockGRUCell", input: Tensor, hx: Tensor | None
+) -> Tensor:
     check_width(cell, input, cell.input_size)
     shape = (*input.shape[:-1], cell.hidden_size)
     if hx is None:
@@ -62,7 +63,7 @@ class LayerNormGRUCell(Composite):
         bias: bool = True,
         batch_first: bool = False,
         layer_norm_cls: Callable[..., nn.Module] = nn.Identity,
-        layer_norm_kw: Mapping[str, Any] = {},
+        layer_norm_kw: Mapping[str, object] = {},
     ) -> None:
         super().__init__()
         self.input_size = as_size(input_size, "input_size")
@@ -72,7 +73,7 @@ class LayerNormGRUCell(Composite):
         keywords = {k: v for k, v in (layer_norm_kw or {}).items() if k != "normalized_shape"}
         self.layer_norm = layer_norm_cls(3 * self.hidden_size, **keywords)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         return (self._zeros(self.input_size),)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
@@ -154,13 +155,12 @@ class BlockGRUCell(Composite):
         self.hidden = nn.Sequential(*chain_miniblocks(sizes, layer, *rest))
         self.gates = BlockLinear(sizes[-1], 3 * hidden_size, blocks, init=init)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         return (self._zeros(self.input_size),)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         width = self.hidden_size // self.blocks
         state = _checked_state(self, input, hx).unflatten(-1, (self.blocks, width))
-        shared = input[..., None, :].expand(*state.shape[:-1], self.input_size)
-        x = self.hidden(torch.cat((state, shared), -1).flatten(-2))
+        x = self.hidden(share_input(state, input))
         parts = self.gates(x).unflatten(-1, (self.blocks, 3 * width))
         return dreamer_gates(parts, state).flatten(-2).to(state.dtype)

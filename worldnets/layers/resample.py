@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from worldnets.init import Scheme, variance_scaling_
 from worldnets.layers.base import Composite, check_image, fold_images, unfold_images
+from worldnets.spaces.values import Device
 
 
-def _reset(conv: Any) -> None:
+def _reset(conv: "Conv2d | ConvTranspose2d") -> None:
     taps = math.prod(conv.kernel_size)
     fans = conv.in_channels * taps, conv.out_channels * taps
     variance_scaling_(conv.weight, *fans, conv.init)
@@ -65,8 +66,8 @@ class PooledConv2d(Composite):
         bias: bool = True,
         *,
         init: Scheme = "normal_in",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         options = {"padding": _same_padding(kernel_size), "device": device, "dtype": dtype}
@@ -95,8 +96,8 @@ class UpsampleConv2d(Conv2d):
         bias: bool = True,
         *,
         init: Scheme = "normal_in",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         options = {"padding": _same_padding(kernel_size), "device": device, "dtype": dtype}
         super().__init__(in_channels, out_channels, kernel_size, bias=bias, init=init, **options)

@@ -1,13 +1,15 @@
 """Many observation keys from one feature vector."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from worldnets._tensors import Array
 from worldnets.init import Scheme
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.factories import ModuleType
+from worldnets.layers.mlp import Style
 from worldnets.layers.norm import RMSNorm
 from worldnets.observations import keys
 from worldnets.observations.encoder import child_keys
@@ -18,7 +20,23 @@ from worldnets.spaces import Image, Schema
 from worldnets.spaces.specs import Spec
 
 
-def _labelled(name: str, child: nn.Module, output: Any) -> Mapping[str, Any]:
+class Predictions(Protocol):
+    """For type checkers: one key's distribution, or dicts and tuples of them, like the space."""
+
+    @property
+    def mean(self) -> Tensor: ...
+
+    @property
+    def mode(self) -> Tensor: ...
+
+    def loss(self, target: Array) -> Tensor: ...
+
+    def items(self) -> Iterable[tuple[str, "Predictions"]]: ...
+
+    def __getitem__(self, key: str | int) -> "Predictions": ...
+
+
+def _labelled(name: str, child: nn.Module, output: object) -> Mapping[str, object]:
     if isinstance(output, Mapping):
         return output
     items = output if isinstance(output, list | tuple) else [output]
@@ -56,7 +74,7 @@ class MultiDecoder(Composite):
     @classmethod
     def from_space(
         cls,
-        space: Any,
+        space: object,
         input_dim: int,
         *,
         overrides: Mapping[str, Spec] | None = None,
@@ -103,10 +121,10 @@ class MultiDecoder(Composite):
         images = {key: spec for key, spec in specs.items() if isinstance(spec, Image)}
         vectors = {key: spec for key, spec in specs.items() if not isinstance(spec, Image)}
         groups = plan_stages(images, image_net, depth, mults)
-        style: dict[str, Any] = {"norm": norm, "activation": activation, "init": init}
+        style = Style(norm=norm, activation=activation, init=init)
         cnn = mlp = None
         if images:
-            image_style = style | {"activation": image_activation or activation}
+            image_style = Style(norm=norm, activation=image_activation or activation, init=init)
             cnn = ImageDecoder(groups, input_dim, deter_dim, blocks, units, kernel, **image_style)
         if vectors:
             hidden = [units] * as_size(layers, "layers", 0)
@@ -126,7 +144,7 @@ class MultiDecoder(Composite):
         """The keys that the vector decoder writes."""
         return child_keys(self.mlp_decoder)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         return () if self.space is None else (self._zeros(self._input_dim),)
 
     def forward(self, x: Tensor) -> Any:
@@ -140,7 +158,7 @@ class MultiDecoder(Composite):
                 return lone[0]
             if isinstance(lone, Tensor):
                 return lone
-        merged: dict[str, Any] = {}
+        merged: dict[str, object] = {}
         for result in results:
             outputs = _labelled(*result)
             repeated = [key for key in outputs if key in merged]
@@ -149,7 +167,7 @@ class MultiDecoder(Composite):
             merged.update(outputs)
         return merged if self.space is None else self.space.unflatten(merged)
 
-    def predict(self, features: Tensor) -> Any:
+    def predict(self, features: Tensor) -> Predictions:
         """`(*B, input_dim)` to a distribution per key, nested like the space.
 
         Each has `.mode` (shaped and typed like the observation), `.mean` and `.loss(target)`.

@@ -1,13 +1,12 @@
 """One embedding from many observation keys."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from worldnets.init import Scheme
-from worldnets.layers.base import Composite, as_size, placement
+from worldnets.layers.base import Composite, as_size, placement, required
 from worldnets.layers.factories import ModuleType
 from worldnets.layers.norm import RMSNorm
 from worldnets.observations.geometry import ImageNet, plan_stages
@@ -17,9 +16,9 @@ from worldnets.spaces import Image, Schema
 from worldnets.spaces.specs import Spec
 
 
-def child_keys(child: Any) -> Sequence[str]:
+def child_keys(child: nn.Module | None) -> Sequence[str]:
     """The `keys` of an encoder or decoder that may be absent."""
-    return [] if child is None else child.keys
+    return [] if child is None else required(child, "The encoder or decoder", "keys")
 
 
 class MultiEncoder(Composite):
@@ -60,7 +59,7 @@ class MultiEncoder(Composite):
     @classmethod
     def from_space(
         cls,
-        space: Any,
+        space: object,
         *,
         overrides: Mapping[str, Spec] | None = None,
         image_net: ImageNet = "pooled",
@@ -121,10 +120,10 @@ class MultiEncoder(Composite):
         """The keys that the vector encoder reads."""
         return child_keys(self.mlp_encoder)
 
-    def _example_inputs(self) -> tuple[Any, ...]:
+    def _example_inputs(self) -> tuple[object, ...]:
         return () if self.space is None else (self.space.example(1, device=placement(self)[0]),)
 
-    def forward(self, obs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, obs: object, *args: object, **kwargs: object) -> Tensor:
         if self.space is not None:
             obs, _ = self.space.tensors(obs, placement(self)[0])
         children = (self.cnn_encoder, self.mlp_encoder)

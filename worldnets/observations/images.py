@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from worldnets.init import Scheme, output_scheme
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.cnn import CNN, DeCNN
 from worldnets.layers.factories import ModuleType, miniblock
 from worldnets.layers.linear import BlockLinear, Linear
-from worldnets.layers.mlp import DreamerMLP, dreamer_block_args
+from worldnets.layers.mlp import DreamerMLP, Style, dreamer_block_args
 from worldnets.layers.resample import Conv2d, ConvTranspose2d, PooledConv2d, UpsampleConv2d
 from worldnets.observations import keys
 from worldnets.observations.geometry import Stages
@@ -87,7 +88,7 @@ class ImageEncoder(Composite):
             if group.padded_size != group.size:
                 below, right = (a - b for a, b in zip(group.padded_size, group.size, strict=True))
                 x = F.pad(x, (0, 0, 0, right, 0, below))
-            embeddings.append(cnn(x.movedim(-1, -3)).movedim(-3, -1).flatten(-3))
+            embeddings.append(rearrange(cnn(x.movedim(-1, -3)), "... c h w -> ... (h w c)"))
         return embeddings[0] if len(embeddings) == 1 else torch.cat(embeddings, -1)
 
     def extra_repr(self) -> str:
@@ -103,7 +104,13 @@ class _BlockProjection(Composite):
     """[deter, stoch] to a flat grid: block-diagonal from deter, and through an MLP from stoch."""
 
     def __init__(
-        self, input_dim: int, deter_dim: int, group: Stages, blocks: int, units: int, **style: Any
+        self,
+        input_dim: int,
+        deter_dim: int,
+        group: Stages,
+        blocks: int,
+        units: int,
+        **style: Unpack[Style],
     ) -> None:
         super().__init__()
         if group.channels[-1] % blocks or not 0 < deter_dim < input_dim:
@@ -119,8 +126,10 @@ class _BlockProjection(Composite):
 
     def forward(self, x: Tensor) -> Tensor:
         deter, stoch = x.split(self.widths, -1)
-        by_cell = self.deter(deter).unflatten(-1, self.block_shape).transpose(-3, -2)
-        return by_cell.flatten(-3) + self.stoch(stoch)
+        blocks, cells, channels = self.block_shape
+        pattern = "... (block cell channel) -> ... (cell block channel)"
+        by_cell = rearrange(self.deter(deter), pattern, block=blocks, cell=cells, channel=channels)
+        return by_cell + self.stoch(stoch)
 
 
 class _GridDecoder(Composite):
@@ -134,7 +143,7 @@ class _GridDecoder(Composite):
         blocks: int,
         units: int,
         kernel: int,
-        **style: Any,
+        **style: Unpack[Style],
     ) -> None:
         super().__init__()
         norm, activation, init = style["norm"], style["activation"], style["init"]
@@ -161,7 +170,7 @@ class _GridDecoder(Composite):
             "strided": [_HALVING] * len(channels),
             "valid": [{"kernel_size": size, "stride": 2} for size in (5, 5, 6, 6)],
         }[group.net]
-        layer_args: list[Any] = [block["layer_args"] | args for args in geometry]
+        layer_args = [block["layer_args"] | args for args in geometry]
         layer_args[-1] |= {"bias": True, "init": output_scheme(init)}
         self.decnn = DeCNN(
             width,
@@ -184,11 +193,20 @@ class _GridDecoder(Composite):
 class ImageDecoder(Composite):
     """`(*B, input_dim)` to each key's `(*B, *shape)`: scaled values, or logits for a bool image."""
 
-    def __init__(self, groups: list[Stages], *args: Any, **style: Any) -> None:
+    def __init__(
+        self,
+        groups: list[Stages],
+        input_dim: int,
+        deter_dim: int | None,
+        *sizes: int,
+        **style: Unpack[Style],
+    ) -> None:
         super().__init__()
         self.groups = groups
         self.keys = [key for group in groups for key in group.specs]
-        self.nets = nn.ModuleList(_GridDecoder(group, *args, **style) for group in groups)
+        self.nets = nn.ModuleList(
+            _GridDecoder(group, input_dim, deter_dim, *sizes, **style) for group in groups
+        )
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         outputs = {}

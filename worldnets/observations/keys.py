@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from worldnets._tensors import check_range, constant, one_hot
 from worldnets.distributions.discrete import Bernoulli, Categorical
 from worldnets.distributions.regression import Regression, Scaling
-from worldnets.kernels.categorical import check_range, one_hot
-from worldnets.kernels.constants import constant
 from worldnets.spaces.specs import Discrete, Image, Spec, Vector
 from worldnets.spaces.values import torch_dtype
 

@@ -1,13 +1,13 @@
 """The MLP encoder and decoder of all vector, scalar and discrete keys."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from worldnets.layers.base import Composite, placement
-from worldnets.layers.mlp import DreamerMLP
+from worldnets.layers.mlp import DreamerMLP, Style
 from worldnets.observations import keys
 from worldnets.spaces import Discrete, Schema, Vector
 
@@ -15,7 +15,9 @@ from worldnets.spaces import Discrete, Schema, Vector
 class VectorEncoder(Composite):
     """Scales or one-hot codes each key, joins them, and runs an MLP: to `(*B, output_dim)`."""
 
-    def __init__(self, space: Schema, hidden_sizes: list[int], symlog: bool, **style: Any) -> None:
+    def __init__(
+        self, space: Schema, hidden_sizes: list[int], symlog: bool, **style: Unpack[Style]
+    ) -> None:
         super().__init__()
         self.specs = {k: s for k, s in space.leaves.items() if isinstance(s, Vector | Discrete)}
         self.keys, self.symlog = list(self.specs), symlog
@@ -48,12 +50,16 @@ class VectorDecoder(Composite):
         specs: dict[str, Vector | Discrete],
         input_dim: int,
         hidden_sizes: list[int],
-        **style: Any,
+        **style: Unpack[Style],
     ) -> None:
         super().__init__()
         self.specs, self.keys = specs, list(specs)
         self.widths = [spec.width for spec in specs.values()]
         self.mlp = DreamerMLP(input_dim, sum(self.widths), hidden_sizes, **style)
+
+    @property
+    def _fused_heads(self) -> tuple[nn.Module, list[int]]:
+        return self.mlp.model[-1], self.widths
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         pieces = self.mlp(x).split(self.widths, -1)

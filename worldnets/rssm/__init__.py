@@ -1,9 +1,14 @@
-"""One recurrent state-space model, assembled from a core and a latent."""
+"""An old path to the RSSM and its parts, which live in `wn.dynamics`."""
 
-from worldnets.rssm.cores import BlockGRUCore, GRUCore
-from worldnets.rssm.latents import CategoricalLatent, GaussianLatent, Latent
-from worldnets.rssm.model import RSSM
-from worldnets.rssm.state import RSSMState
+from worldnets.dynamics import (
+    RSSM,
+    BlockGRUCore,
+    CategoricalLatent,
+    GaussianLatent,
+    GRUCore,
+    Latent,
+    RSSMState,
+)
 
 __all__ = [
     "RSSM",

@@ -1,13 +1,17 @@
 """Running statistics of values and returns."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
+from worldnets._private import each
+from worldnets._tensors import Array, is_on_host
 from worldnets.functional import upcast
 from worldnets.spaces.values import Device, as_tensor
 from worldnets.training.ranks import Ranks
@@ -18,7 +22,9 @@ _MIN_VARIANCE = 0.01
 class _Statistics(nn.Module):
     """Buffers that start at zero and follow their module's device, but keep their own dtype."""
 
-    def _add_buffers(self, dtype: torch.dtype, device: Device, **shapes: Any) -> None:
+    def _add_buffers(
+        self, dtype: torch.dtype, device: Device, **shapes: int | Sequence[int]
+    ) -> None:
         self._dtype = dtype
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device))
@@ -29,7 +35,7 @@ class _Statistics(nn.Module):
         for buffer in self.buffers():
             buffer.zero_()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Every cast passes through here. In 16 bits a slow average would stop moving.
         def move(buffer: Tensor) -> Tensor:
             moved = fn(buffer)
@@ -38,14 +44,32 @@ class _Statistics(nn.Module):
         return super()._apply(move, recurse)
 
 
-def _restore_dtype(module: _Statistics, _: Any) -> None:
+def _restore_dtype(module: _Statistics, _: object) -> None:
     # Loading with `assign=True` adopts the saved tensors, whatever their dtype.
     for name, buffer in module.named_buffers():
         setattr(module, name, buffer.to(module._dtype))
 
 
-def _pooled(pool: Any) -> Ranks | None:
+def _pooled(pool: object) -> Ranks | None:
     return None if pool is False or pool is None else Ranks(None if pool is True else pool)
+
+
+def _percentile(ordered: Tensor, percent: float) -> Tensor:
+    """As `torch.quantile`, which stops at 2 ** 24 values and makes the host wait."""
+    place = percent / 100 * (len(ordered) - 1)
+    below = int(place)
+    return ordered[below].lerp(ordered[min(below + 1, len(ordered) - 1)], place - below)
+
+
+def _is_finite(module: nn.Module, values: Tensor) -> Tensor:
+    finite = values.isfinite().all()
+    if is_on_host(finite) and not finite.numpy():
+        warnings.warn(
+            f"{type(module).__name__} ignored a batch with a value that is NaN or infinite.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return finite
 
 
 class ReturnNorm(_Statistics):
@@ -94,19 +118,22 @@ class ReturnNorm(_Statistics):
         return (self.high - self.low).clamp(min=self.min_scale)
 
     @torch.no_grad()
-    def update(self, returns: Any, *, pool: Any = False) -> None:
-        """Take in a batch of any shape.
+    def update(self, returns: Array, *, pool: object = False) -> None:
+        """Take in a batch of any shape. One with a value that is not finite changes nothing.
 
         With `pool=True` the batch is that of all ranks joined, and every rank must call this;
         `pool` may also be a process group or an mpi4py-style communicator.
         """
-        returns = as_tensor(returns, self.low.device, "`returns`").to(self.low.dtype).flatten()
+        values = as_tensor(returns, self.low.device, "`returns`").to(self.low.dtype).flatten()
         if ranks := _pooled(pool):
-            returns = ranks.join(returns)
-        if returns.numel():
-            low, high = returns.quantile(returns.new_tensor(self.percentiles) / 100)
-            self.low.lerp_(low, self.rate)
-            self.high.lerp_(high, self.rate)
+            values = ranks.join(values)
+        if values.numel():
+            ordered, old = values.sort().values, torch.stack((self.low, self.high))
+            new = old.lerp(
+                torch.stack([_percentile(ordered, p) for p in self.percentiles]), self.rate
+            )
+            finite = _is_finite(self, torch.stack((ordered[0], ordered[-1], new[1] - new[0])))
+            each("copy_", [self.low, self.high], torch.where(finite, new, old).unbind())
 
     def forward(self, returns: Tensor) -> Tensor:
         """`(returns - offset) / scale`. It never updates."""
@@ -170,8 +197,8 @@ class ValueNorm(_Statistics):
         )
 
     @torch.no_grad()
-    def update(self, input_vector: Any, *, pool: Any = False) -> None:
-        """Take in a batch `(*B, *input_shape)`; an empty one changes nothing.
+    def update(self, input_vector: Array, *, pool: object = False) -> None:
+        """Take in a batch `(*B, *input_shape)`; an empty or non-finite one changes nothing.
 
         With `pool=True` the batch is that of all ranks joined, and every rank must call this;
         `pool` may also be a process group or an mpi4py-style communicator.
@@ -182,6 +209,7 @@ class ValueNorm(_Statistics):
         sums = torch.cat((x.sum(0), x.square().sum(0), x.new_full((1,), len(x))))
         if ranks := _pooled(pool):
             sums = ranks.sum(sums)
+        sums = torch.where(_is_finite(self, sums), sums, 0)
         count = sums[-1]
         rate = 1 - self.beta ** (count if self.per_element_update else count.clamp(max=1))
         means = sums[:-1].view(2, *self.running_mean.shape) / count.clamp(min=1)
@@ -195,24 +223,30 @@ class ValueNorm(_Statistics):
         mean = self.running_mean / total
         return mean, (self.running_mean_sq / total - mean.square()).clamp(min=_MIN_VARIANCE)
 
-    def _prepare(self, input_vector: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _prepare(self, input_vector: Array) -> tuple[Tensor, Tensor, Tensor]:
         x = as_tensor(input_vector, self.running_mean.device, "`input_vector`")
         item = self._item_shape(x, None)
         mean, var = self.running_mean_var()
         return x if x.is_floating_point() else x.float(), mean.view(item), var.sqrt().view(item)
 
-    def normalize(self, input_vector: Any) -> Tensor:
+    def normalize(self, input_vector: Array) -> Tensor:
         """`(x - mean) / std`, as a tensor of the input's shape and float dtype. Never updates."""
         x, mean, std = self._prepare(input_vector)
         return ((x.double() - mean) / std).to(x.dtype)
 
-    def denormalize(self, input_vector: Any) -> Any:
+    @overload
+    def denormalize(self, input_vector: Tensor) -> Tensor: ...
+
+    @overload
+    def denormalize(self, input_vector: np.ndarray) -> np.ndarray: ...
+
+    def denormalize(self, input_vector: Tensor | np.ndarray) -> Tensor | np.ndarray:
         """The inverse of `normalize`. A tensor gives a tensor, and a NumPy array an array."""
         x, mean, std = self._prepare(input_vector)
         result = (x.double() * std + mean).to(x.dtype)
         return result.cpu().numpy() if isinstance(input_vector, np.ndarray | np.generic) else result
 
-    def forward(self, input_vector: Any) -> Tensor:
+    def forward(self, input_vector: Array) -> Tensor:
         """`normalize`."""
         return self.normalize(input_vector)
 

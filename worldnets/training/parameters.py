@@ -1,13 +1,17 @@
 """Selecting, freezing and tracking parameters."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from worldnets._private import each
+from worldnets._tensors import has_own_memory
+
+Item = TypeVar("Item")
 Tensors = nn.Module | Tensor | Iterable[Tensor]
 
 
@@ -30,7 +34,7 @@ def numel(x: Tensors) -> int:
     return sum(tensor.numel() for tensor in tensor_list(x))
 
 
-def zip_strict(*iterables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+def zip_strict(*iterables: Iterable[Item]) -> Iterator[tuple[Item, ...]]:
     """`zip(..., strict=True)`: a ValueError during iteration if the lengths differ."""
     return zip(*iterables, strict=True)
 
@@ -68,7 +72,9 @@ def frozen(*modules: Tensors) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
-def _place(x: Tensor) -> tuple[Any, ...]:
+def _place(x: Tensor) -> Hashable:
+    if torch.compiler.is_compiling() or not has_own_memory(x):
+        return id(x)
     # Tied weights appear twice in a state_dict, as different objects on the same memory.
     return x.data_ptr(), x.device, x.shape, x.stride()
 
@@ -105,7 +111,7 @@ def polyak_update(params: Tensors, target_params: Tensors, tau: float) -> None:
                 f"{tuple(target.shape)} in the target. Both must come from the same architecture."
             )
         place = _place(target)
-        if place in seen or (source.data_ptr() == place[0] and _place(source) == place):
+        if place in seen or _place(source) == place:
             continue
         seen.add(place)
         blend = tau < 1 and (target.is_floating_point() or target.is_complex())
@@ -121,7 +127,5 @@ def polyak_update(params: Tensors, target_params: Tensors, tau: float) -> None:
                 "network in float32.",
                 stacklevel=3,
             )
-    if blended[0]:
-        torch._foreach_lerp_(*blended, float(tau))
-    if copied[0]:
-        torch._foreach_copy_(*copied)
+    each("lerp_", *blended, float(tau))
+    each("copy_", *copied)

@@ -1,24 +1,22 @@
 """Lambda returns."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from worldnets._tensors import Array, check_range
 from worldnets.functional import upcast
-from worldnets.kernels.categorical import check_range
 from worldnets.spaces.values import as_tensor
 
 
 def lambda_returns(
-    reward: Any,
-    value: Any,
+    reward: Array,
+    value: Array,
     *,
     discount: float,
     lam: float = 0.95,
-    is_terminal: Any = None,
-    is_last: Any = None,
-    continuation: Any = None,
+    is_terminal: Array | None = None,
+    is_last: Array | None = None,
+    continuation: Array | None = None,
 ) -> Tensor:
     """The returns `(*B, T - 1)` of rows 0 to T - 2, from inputs that are all `(*B, T)`.
 
@@ -44,41 +42,43 @@ def lambda_returns(
     for name, number in (("discount", discount), ("lam", lam)):
         if not 0 <= number <= 1:
             raise ValueError(f"`{name}` must be from 0 to 1, got {number}.")
-    value = upcast(as_tensor(value, label="`value`"))
-    if not value.dim() or not value.shape[-1]:
-        raise ValueError(f"`value` must be (..., T) with T of 1 or more, got {tuple(value.shape)}.")
+    values = upcast(as_tensor(value, label="`value`"))
+    if not values.dim() or not values.shape[-1]:
+        raise ValueError(
+            f"`value` must be (..., T) with T of 1 or more, got {tuple(values.shape)}."
+        )
 
-    def following(name: str, x: Any) -> Tensor:
-        x = as_tensor(x, value.device, f"`{name}`")
-        if x.shape != value.shape:
+    def following(name: str, given: Array) -> Tensor:
+        x = as_tensor(given, values.device, f"`{name}`")
+        if x.shape != values.shape:
             raise ValueError(
-                f"`{name}` must have the shape of `value`, {tuple(value.shape)}, with time last; "
+                f"`{name}` must have the shape of `value`, {tuple(values.shape)}, with time last; "
                 f"got {tuple(x.shape)}. Include row 0, and drop any trailing axis of size 1."
             )
         return x[..., 1:]
 
-    def flags(name: str, x: Any) -> Tensor:
-        if x is None:
-            return torch.zeros_like(value[..., 1:], dtype=torch.bool)
-        x = following(name, x)
+    def flags(name: str, given: Array | None) -> Tensor:
+        if given is None:
+            return torch.zeros_like(values[..., 1:], dtype=torch.bool)
+        x = following(name, given)
         if x.is_floating_point():
             flag = x.ne(0).long() + (x.ne(0) & x.ne(1))
             check_range(flag, 2, f"`{name}`", "0 or 1 (probabilities go in `continuation`)")
         return x.bool()
 
-    reward = upcast(following("reward", reward))
+    rewards = upcast(following("reward", reward))
     terminal, last = flags("is_terminal", is_terminal), flags("is_last", is_last)
-    weight = torch.full_like(reward, discount)
+    weight = torch.full_like(rewards, discount)
     if continuation is not None:
         weight = weight * following("continuation", continuation)
-    if value.shape[-1] == 1:
-        return reward
+    if values.shape[-1] == 1:
+        return rewards
 
     # Selecting, where a product with 0 would do, keeps even a NaN from crossing an episode's end.
-    ahead = torch.where(terminal, 0, value[..., 1:])
+    ahead = torch.where(terminal, 0, values[..., 1:])
     stops = terminal | last
-    direct = reward + weight * torch.where(stops, ahead, (1 - lam) * ahead)
-    returns = [value[..., -1]]
+    direct = rewards + weight * torch.where(stops, ahead, (1 - lam) * ahead)
+    returns = [values[..., -1]]
     rows = zip(direct.unbind(-1), (weight * lam).unbind(-1), stops.unbind(-1), strict=True)
     for base, carried, stop in reversed(list(rows)):
         returns.append(torch.addcmul(base, carried, torch.where(stop, 0, returns[-1])))

@@ -1,5 +1,6 @@
 """Put an official run's config, spaces and weights together."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from worldnets._files import PathLike, user_path
-from worldnets.actor_critic import Actor, Critic
+from worldnets.agents import Actor, Critic
 from worldnets.io.dreamerv3 import files, options, spaces, weights
 from worldnets.spaces.values import Device
 from worldnets.world_model import WorldModel
@@ -62,7 +63,9 @@ def load_dreamerv3(
 
     saved = weights.Weights({k: x for k, x in params.items() if not k.startswith(_TRAINING_STATE)})
     try:
-        with torch.device("meta"):  # nothing is allocated for what the config merely claims
+        # On the meta device, nothing is allocated for what the config merely claims.
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is unbounded")  # the run clipped them as we do
             model = WorldModel(obs.schema, actions.schema, config)
             actor = Actor(config.feature_dim, actions.schema, **policy)
             critic = Critic(config.feature_dim, **value)

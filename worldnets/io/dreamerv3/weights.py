@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets.actor_critic import Actor, Critic
+from worldnets.agents import Actor, Critic
 from worldnets.io.dreamerv3.spaces import Keys
+from worldnets.layers.base import required
 from worldnets.layers.linear import BlockLinear
 from worldnets.world_model import WorldModel
 
@@ -89,7 +90,7 @@ def _deter_first(layer: Any, deter_dim: int) -> None:
 def _fill_image_decoder(
     net: Any, model: WorldModel, weights: Weights, cameras: Sequence[str]
 ) -> None:
-    config, specs = model.config, model.decoder.cnn_decoder.groups[0].specs
+    config, specs = model.config, required(model.decoder.cnn_decoder, "decoder", "groups")[0].specs
     if config.decoder_blocks:
         weights.fill(net.projection, ["dec/sp0", "dec/sp1", "dec/sp2"])
     else:

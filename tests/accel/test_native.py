@@ -1,0 +1,118 @@
+"""The boundary in front of the C++ kernels, and the cache of their build."""
+
+import concurrent.futures
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worldnets import _private
+from worldnets.accel import native, products
+from worldnets.accel.native import build
+
+pytestmark = pytest.mark.skipif(native.library() is None, reason="needs a C++ compiler")
+X, V = torch.zeros(4, 6), torch.zeros(6)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        (X, V[:1], V, V, X),
+        (X, V, V, V, X[:3]),
+        (X.half(), V, V, V, X),
+        (X, V.double(), V, V, X),
+        (X.bfloat16(), V, V, V, X),
+        (torch.zeros(6, 4).T, V, V, V, X),
+        (X, V[:1].expand(6), V, V, X),
+        (X, None, V, V, X),
+        (X.to("meta"), V, V, V, X),
+        (X[None].expand(2, 4, 6), V, V, V, X),
+    ],
+)
+def test_an_array_that_does_not_fit_never_reaches_a_kernel(arrays):
+    with pytest.raises(RuntimeError, match="cannot take"):
+        native.call("norm_act", *arrays, options=(0, 0, 0))
+
+
+def test_steps_options_and_panels_are_checked_too():
+    with pytest.raises(RuntimeError, match="no step 2"):
+        native.bind("move", 2, X.expand(2, 4, 6), X.clone(), options=(0,))(2)
+    with pytest.raises(RuntimeError, match="other arguments"):
+        native.call("move", X, X.clone())
+    packed = products.pack(torch.zeros(1, 6, 3))
+    with pytest.raises(RuntimeError, match="not packed for it"):
+        native.call("matmul_packed", X[None], packed, torch.zeros(1, 4, 99), None, None)
+
+
+sides = st.sampled_from([1, 7, 33, 300, 1024])
+
+
+@given(st.integers(1, 2), sides, sides, sides, st.booleans(), st.booleans())
+def test_the_product_equals_torchs(groups, m, k, n, flip_a, flip_b):
+    a = torch.randn(groups, k, m).mT if flip_a else torch.randn(groups, m, k)
+    b = torch.randn(groups, n, k).mT if flip_b else torch.randn(groups, k, n)
+    torch.testing.assert_close(products.bmm(a, b, True), a @ b, atol=2e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """The commands that compiled a library, here of one short file."""
+    (tmp_path / "one.cpp").write_text('extern "C" int one() { return 1; }')
+    monkeypatch.setattr(build, "_HERE", tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    commands, run = [], subprocess.run
+
+    def noted(command, **options):
+        commands.extend([command] * ("-shared" in command))
+        return run(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", noted)
+    return commands
+
+
+def test_a_build_is_reused_until_the_source_or_the_compiler_changes(builds, tmp_path, monkeypatch):
+    load = build.library.__wrapped__
+    assert (load().one(), load().one(), len(builds)) == (1, 1, 1)
+    (tmp_path / "one.cpp").write_text('extern "C" int one() { return 2; }')
+    assert (load().one(), len(builds)) == (2, 2)
+    monkeypatch.setenv("CXX", "c++ -DOTHER")
+    assert (load().one(), len(builds)) == (2, 3)
+
+
+def test_builds_that_start_together_and_a_cut_file_do_no_harm(builds, tmp_path):
+    load = build.library.__wrapped__
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: load().one(), range(3))) == [1, 1, 1]
+    for path in list(tmp_path.glob("cache/worldnets/*")):
+        content = path.read_bytes()
+        path.unlink()
+        path.write_bytes(content[:2000])
+    before = len(builds)
+    assert (load().one(), len(builds)) == (1, before + 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_good_build_is_kept_where_nothing_can_be_cached_or_deleted(builds, tmp_path, monkeypatch):
+    def refuse(*args, **options):
+        raise OSError("Device or resource busy")
+
+    (tmp_path / "cache").write_text("a file, not a folder")
+    monkeypatch.setattr(build.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(build.os, "unlink", refuse)
+    assert build.library.__wrapped__().one() == 1
+
+
+def test_private_operators_have_fallbacks(monkeypatch):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    fast = set(_private.modules(net)), set(_private.tensors(net)), _private.first_parameter(net)
+    monkeypatch.setattr(_private, "_MODULE_TABLES", False)
+    assert fast[:2] == (set(_private.modules(net)), set(_private.tensors(net)))
+    assert fast[2] is _private.first_parameter(net) and _private.has_hooks(net)
+
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    y, indices = torch.nn.functional.max_pool2d(x, 2, return_indices=True)
+    wanted = torch.autograd.grad(y, x, y)[0]
+    monkeypatch.setattr(torch.ops, "aten", object())
+    torch.testing.assert_close(_private.max_pool_backward(y, x, indices), wanted)

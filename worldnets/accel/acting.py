@@ -1,0 +1,59 @@
+"""The twin of the acting step. On a few rows Python takes longer than the arithmetic does."""
+
+import torch
+from torch import Tensor
+
+from worldnets._private import pytree
+from worldnets.accel import gate, native
+from worldnets.accel.compiled import Compiled, require_compilable
+from worldnets.accel.gate import MANY_ROWS, Plan, Unfit
+from worldnets.dynamics.base import LatentDynamics
+from worldnets.dynamics.protocol import State
+from worldnets.spaces.values import as_tensor
+from worldnets.world_model import WorldModel
+
+
+@Compiled
+def _compiled_step(
+    model: WorldModel,
+    dynamics: LatentDynamics,
+    obs: object,
+    action: object,
+    first: Tensor,
+    state: State,
+    noise: Tensor | None,
+) -> State:
+    return dynamics._step(model._embed(obs), action, first, state, lambda steps, rows: noise)
+
+
+def _plan(
+    model: WorldModel,
+    obs: object,
+    prev_action: object,
+    is_first: object,
+    state: State | None,
+    sample: bool,
+    generator: torch.Generator | None,
+) -> Plan[State]:
+    if not model.accelerated or torch.is_grad_enabled():
+        raise Unfit("it is compiled only after wn.accelerate, and without gradients")
+    dynamics, x = model.dynamics, pytree.tree_leaves(obs)[0]
+    gate.require_eager(x)
+    if not isinstance(dynamics, LatentDynamics) or (x.is_cpu and native.library() is None):
+        raise Unfit("the dynamics are your own, or there is no C++ compiler")
+    gate.require_stock(model.encoder, dynamics)
+    require_compilable(model)
+    first = as_tensor(is_first, x.device, "is_first")
+    if first.numel() >= MANY_ROWS:
+        raise Unfit(f"from {MANY_ROWS} rows on, the parts' own twins need no compiling")
+
+    def run() -> State:
+        action = model.action_space.unflatten(model.action_space.tensors(prev_action, x.device)[0])
+        before = dynamics.initial(*first.shape) if state is None else state
+        noise = dynamics._noise(sample, generator)(1, first.numel())  # compiled code has its own
+        return _compiled_step(model, model, dynamics, obs, action, first, before, noise)
+
+    return Plan("compiled", "", run)
+
+
+gate.register(WorldModel._step, "acting", _plan)

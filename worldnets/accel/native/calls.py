@@ -1,0 +1,129 @@
+"""The one boundary in front of native code: every array's shape, strides and dtype are checked."""
+
+import functools
+import re
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldnets._tensors import has_own_memory
+from worldnets.accel.native.build import library
+
+# Each kernel's arrays. A letter is a size that must agree wherever it stands, and a digit a fixed
+# one. An array is contiguous float32, unless it is marked:
+#   * any strides    + any strides but the last    ? may be None
+#   ~ bfloat16, if all so marked are    ! bool    # uint8
+# The C++ function takes the thread count, the sizes in the order in which they first appear, its
+# options, and each array's pointer followed by its free strides.
+_SIGNATURES = {
+    "pack": "gkn* gpkw",
+    "matmul": "gmk* gkn* gmn+ gmn+? gn?",
+    "matmul_packed": "gmk* gpkw gmn+ gmn+? gn?",
+    "norm_act": "mn~ n n n mn~",
+    "norm_act_backward": "mn~ n n n mn~ mn~ 3n",
+    "gates": "mg3n mgn mgn",
+    "gates_backward": "mg3n mgn mgn mg3n mgn",
+    "standard_gates": "m3n m3n mn mn",
+    "standard_gates_backward": "m3n m3n mn mn m3n m3n mn",
+    "gaussian": "m2n mn? mn",
+    "gaussian_backward": "m2n mn? mn m2n",
+    "one_hot": "mgn mg? mgn",
+    "one_hot_backward": "mgn mg? mgn mgn",
+    "reset": "mn m1! n mn",
+    "reset_backward": "mn m1! n mn mn 1n",
+    "move": "mn+ mn+",
+    "pool": "m2c2n~ mcn~ mcn#",
+    "pool_backward": "mcn~ mcn# m2c2n~",
+}
+
+Call = Callable[[int], None]
+
+
+class _Array(NamedTuple):
+    axes: str
+    free_strides: int
+    dtype: torch.dtype | None  # None for the call's own kind of float
+    optional: bool
+
+
+@functools.cache
+def _signature(name: str) -> list[_Array]:
+    arrays = []
+    for axes, marks in re.findall(r"(\w+)(\S*)", _SIGNATURES[name]):
+        free = len(axes) if "*" in marks else len(axes) - 1 if "+" in marks else 0
+        dtype = torch.bool if "!" in marks else torch.uint8 if "#" in marks else torch.float32
+        arrays.append(_Array(axes, free, None if "~" in marks else dtype, "?" in marks))
+    return arrays
+
+
+@functools.cache
+def _export(name: str) -> Callable[..., int]:
+    return getattr(library(), name)
+
+
+def panel_shape(columns: int) -> tuple[int, int]:
+    """How many panels hold a packed matrix of that many columns, and their width."""
+    width = _export("panel_width")()
+    return -(-columns // width), width
+
+
+def bind(name: str, steps: int, *arrays: Tensor | None, options: tuple[float, ...] = ()) -> Call:
+    """The kernel as a function of a step. Arrays with one more axis, of `steps`, advance on it."""
+    sizes, words = {"1": 1, "2": 2, "3": 3}, []
+    halved = arrays[0] is not None and arrays[0].dtype == torch.bfloat16
+    for place, (x, wanted) in enumerate(zip(arrays, _signature(name), strict=True)):
+        dtype = wanted.dtype or (torch.bfloat16 if halved else torch.float32)
+        found = _describe(x, wanted, dtype, steps, sizes)
+        if found is None:
+            given = x if x is None else f"{x.dtype} {tuple(x.shape)} with strides {x.stride()}"
+            raise RuntimeError(
+                f"The kernel {name!r} ({_SIGNATURES[name]}) cannot take {given} as array {place}. "
+                "This is a fault in worldnets; wn.set_fast(model, False) avoids it."
+            )
+        words += found
+    if "p" in sizes and (sizes["p"], sizes["w"]) != panel_shape(sizes["n"]):
+        raise RuntimeError(f"The kernel {name!r} was given a matrix that is not packed for it.")
+    counts = torch.get_num_threads(), *list(sizes.values())[3:]
+    scalars = [word for value in (*counts, *options) for word in (value, 0)]
+    layout = "qq" * len(counts) + "dq" * len(options) + "q" * len(words)
+    packed, count = struct.pack(layout, *scalars, *words), len(layout) // 2
+    kernel = _export(f"run_{name}{'_bfloat16' * halved}")
+
+    def run(step: int, keep_alive: object = arrays) -> None:
+        if not 0 <= step < steps or not kernel(packed, count, step):
+            raise RuntimeError(f"The kernel {name!r} has other arguments, or no step {step}.")
+
+    return run
+
+
+def call(name: str, *arrays: Tensor | None, options: tuple[float, ...] = ()) -> None:
+    """Run a kernel once, on torch's thread count."""
+    bind(name, 1, *arrays, options=options)(0)
+
+
+def _describe(
+    x: Tensor | None, wanted: _Array, dtype: torch.dtype, steps: int, sizes: dict[str, int]
+) -> list[int] | None:
+    """The pointer and the free strides, each with its change per step; None if `x` does not fit."""
+    if x is None:
+        return [0, 0] * (1 + wanted.free_strides) if wanted.optional else None
+    if x.dtype != dtype or not x.is_cpu or not has_own_memory(x):
+        return None
+    shape, strides, advance = tuple(x.shape), x.stride(), 0
+    if len(shape) == len(wanted.axes) + 1 and shape[0] == steps:
+        shape, strides, advance = shape[1:], strides[1:], strides[0] * x.element_size()
+    if len(shape) != len(wanted.axes) or 0 in shape:
+        return None
+    for axis, size in zip(wanted.axes, shape, strict=True):
+        if sizes.setdefault(axis, size) != size:
+            return None
+    dense = 1
+    for i in range(len(shape) - 1, wanted.free_strides - 1, -1):
+        if shape[i] > 1 and strides[i] != dense:
+            return None
+        dense *= shape[i]
+    free = [word for stride in strides[: wanted.free_strides] for word in (stride, 0)]
+    return [x.data_ptr(), advance, *free]

@@ -1,0 +1,175 @@
+// A norm and an activation in one pass over contiguous rows. Backward needs only the inputs.
+#include "scalar.h"
+
+namespace {
+
+enum Norm { NO_NORM, RMS, LAYER };
+enum Activation { IDENTITY, RELU, SILU, ELU };
+
+template <int A>
+INLINE float activate(float x) {
+  if (A == SILU) return x * sigmoid(x);
+  if (A == ELU) return x > 0 ? x : exponential_minus_one(x);
+  return A == RELU && x < 0 ? 0 : x;
+}
+
+template <int A>
+INLINE float slope(float x) {
+  if (A == SILU) {
+    float s = sigmoid(x);
+    return s * (1 + x * (1 - s));
+  }
+  if (A == ELU) return x > 0 ? 1 : exponential(x);
+  return A == RELU && x <= 0 ? 0 : 1;
+}
+
+// Short rows go a group at a time, so that their square roots overlap and the loops are long.
+constexpr Index GROUP = 32;
+Index group_size(Index n) { return std::clamp<Index>(1024 / n, 1, GROUP); }
+
+struct Moments {
+  float mean[GROUP], scale[GROUP];
+
+  INLINE Moments(Index norm, float eps, const float* x, const float* bias, Index rows, Index n) {
+    for (Index r = 0; r < rows; r++, x += n) {
+      float total = 0, squares = 0;
+      if (norm == LAYER) {
+#pragma omp simd reduction(+ : total)
+        for (Index i = 0; i < n; i++) total += x[i] + bias[i];
+      }
+      float centre = mean[r] = total / n;
+      if (norm != NO_NORM) {
+#pragma omp simd reduction(+ : squares)
+        for (Index i = 0; i < n; i++) squares += (x[i] + bias[i] - centre) * (x[i] + bias[i] - centre);
+      }
+      scale[r] = norm == NO_NORM ? 1 : 1 / std::sqrt(squares / n + eps);
+    }
+  }
+};
+
+// The arguments of activation(norm(x + bias) * gain + shift) on rows of `n`.
+struct Block {
+  Index n, norm;
+  float eps;
+  const float *bias, *gain, *shift;
+};
+
+template <int A>
+void forward_rows(const Block block, Index rows, const float* x, float* y) {
+  const Index n = block.n;
+  const float *bias = block.bias, *gain = block.gain, *shift = block.shift;
+  Moments moments(block.norm, block.eps, x, bias, rows, n);
+  for (Index r = 0; r < rows; r++) {
+    const float *in = x + r * n, mean = moments.mean[r], scale = moments.scale[r];
+    float* out = y + r * n;
+#pragma omp simd
+    for (Index i = 0; i < n; i++) out[i] = (in[i] + bias[i] - mean) * scale * gain[i] + shift[i];
+  }
+#pragma omp simd
+  for (Index i = 0; i < rows * n; i++) y[i] = activate<A>(y[i]);
+}
+
+template <int A>
+void backward_rows(const Block block, Index rows, const float* x, const float* dy, float* dx,
+                   float* sums) {
+  const Index n = block.n, norm = block.norm;
+  const float *bias = block.bias, *gain = block.gain, *shift = block.shift;
+  float *dbias = sums, *dgain = sums + n, *dshift = sums + 2 * n, level[GROUP], tilt[GROUP];
+  Moments moments(norm, block.eps, x, bias, rows, n);
+  for (Index r = 0; r < rows; r++) {
+    const float *in = x + r * n, mean = moments.mean[r], scale = moments.scale[r];
+    float* out = dx + r * n;
+#pragma omp simd
+    for (Index i = 0; i < n; i++) out[i] = (in[i] + bias[i] - mean) * scale * gain[i] + shift[i];
+  }
+#pragma omp simd
+  for (Index i = 0; i < rows * n; i++) dx[i] = dy[i] * slope<A>(dx[i]);
+  for (Index r = 0; r < rows; r++) {
+    const float *in = x + r * n, mean = moments.mean[r], scale = moments.scale[r];
+    float *out = dx + r * n, total = 0, along = 0;
+#pragma omp simd reduction(+ : total, along)
+    for (Index i = 0; i < n; i++) {
+      float unit = (in[i] + bias[i] - mean) * scale, pulled = out[i] * gain[i];
+      dgain[i] += out[i] * unit;
+      dshift[i] += out[i];
+      out[i] = pulled;
+      total += pulled;
+      along += pulled * unit;
+    }
+    level[r] = norm == LAYER ? total / n : 0;
+    tilt[r] = norm == NO_NORM ? 0 : along / n * scale;
+  }
+  for (Index r = 0; r < rows; r++) {
+    const float *in = x + r * n, mean = moments.mean[r], scale = moments.scale[r];
+    float *out = dx + r * n, offset = level[r], lean = tilt[r];
+#pragma omp simd
+    for (Index i = 0; i < n; i++) {
+      out[i] = (out[i] - offset - (in[i] + bias[i] - mean) * lean) * scale;
+      dbias[i] += out[i];
+    }
+  }
+}
+
+// Runs `work(inputs..., output)` on floats. Values in bfloat16 pass through the thread's memory.
+template <class Work>
+void as_floats(Index, const float* x, const float* dy, float* out, Work work) {
+  work(x, dy, out);
+}
+
+template <class Work>
+void as_floats(Index count, const BFloat16* x, const BFloat16* dy, BFloat16* out, Work work) {
+  float *wide_x = scratch(3 * count), *wide_dy = wide_x + count, *wide_out = wide_dy + count;
+#pragma omp simd
+  for (Index i = 0; i < count; i++) wide_x[i] = widen(x[i]), wide_dy[i] = widen(dy[i]);
+  work(wide_x, wide_dy, wide_out);
+#pragma omp simd
+  for (Index i = 0; i < count; i++) store(out[i], wide_out[i]);
+}
+
+template <class Real>
+void norm_act(Index threads, Index rows, Index n, double norm, double activation, double eps,
+              const Real* x, const float* bias, const float* gain, const float* shift, Real* y) {
+  const Block block{n, Index(norm), float(eps), bias, gain, shift};
+  const auto run = std::array{forward_rows<IDENTITY>, forward_rows<RELU>, forward_rows<SILU>,
+                              forward_rows<ELU>}[Index(activation)];
+  Index group = group_size(n);
+#pragma omp parallel for num_threads(useful(threads, rows * n))
+  for (Index first = 0; first < rows; first += group) {
+    Index count = std::min(group, rows - first), at = first * n;
+    as_floats(count * n, x + at, x + at, y + at,
+              [&](const float* in, const float*, float* out) { run(block, count, in, out); });
+  }
+}
+
+// `sums` is (3, n): the gradients of bias, gain and shift.
+template <class Real>
+void norm_act_backward(Index threads, Index rows, Index n, double norm, double activation,
+                       double eps, const Real* x, const float* bias, const float* gain,
+                       const float* shift, const Real* dy, Real* dx, float* sums) {
+  const Block block{n, Index(norm), float(eps), bias, gain, shift};
+  const auto run = std::array{backward_rows<IDENTITY>, backward_rows<RELU>, backward_rows<SILU>,
+                              backward_rows<ELU>}[Index(activation)];
+  // Fixed parts, added in order: the result does not depend on which thread takes which.
+  Index parts = useful(threads, rows * n) * (1 + std::min<Index>(rows / 2048, 15));
+  Index span = blocks(rows, parts), stride = 3 * n + 32, group = group_size(n);
+  std::vector<float> partial(parts * stride);
+#pragma omp parallel for num_threads(useful(threads, rows * n)) schedule(dynamic)
+  for (Index part = 0; part < parts; part++) {
+    Index end = std::min(rows, (part + 1) * span);
+    for (Index first = part * span; first < end; first += group) {
+      Index count = std::min(group, end - first), at = first * n;
+      as_floats(count * n, x + at, dy + at, dx + at,
+                [&](const float* in, const float* grad, float* out) {
+                  run(block, count, in, grad, out, &partial[part * stride]);
+                });
+    }
+  }
+  std::fill(sums, sums + 3 * n, 0.f);
+  for (Index part = 0; part < parts; part++)
+    for (Index i = 0; i < 3 * n; i++) sums[i] += partial[part * stride + i];
+}
+
+}  // namespace
+
+EXPORT_BOTH(norm_act)
+EXPORT_BOTH(norm_act_backward)

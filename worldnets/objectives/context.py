@@ -1,0 +1,32 @@
+"""What an objective reads."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldnets.dynamics.protocol import State
+from worldnets.spaces.batch import Batch
+
+
+class Context(NamedTuple):
+    """One batch, and all that the world model inferred from it. Everything is `(B, T, ...)`."""
+
+    batch: Batch
+    """The model's own entries are checked tensors on its device; others are as they came."""
+    embed: Tensor
+    """The encoder's output."""
+    states: State
+    """The posterior states."""
+    features: Tensor
+    """`states.features`, in the model's dtype."""
+    prior: Tensor
+    """Parameters, for `model.dynamics.distribution`."""
+    posterior: Tensor
+    generator: torch.Generator | None
+    """The one that the model was called with."""
+
+
+# A loss is (B, T) or a scalar. Several come by key, and are then named "<objective>/<key>".
+Objective = Callable[[Context], Tensor | Mapping[str, Tensor]]

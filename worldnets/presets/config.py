@@ -1,0 +1,140 @@
+"""A preset builds each part of a world model from its numbers and names."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from worldnets.dynamics import (
+    RSSM,
+    BlockGRUCore,
+    CategoricalLatent,
+    Dynamics,
+    GaussianLatent,
+    GRUCore,
+    Latent,
+)
+from worldnets.dynamics.actions import action_schema, action_width
+from worldnets.dynamics.latents import Networks
+from worldnets.layers.base import required
+from worldnets.layers.factories import ModuleType
+from worldnets.layers.mlp import Style
+from worldnets.layers.norm import LayerNorm, RMSNorm
+from worldnets.objectives.heads import ScalarHead
+from worldnets.observations.decoder import MultiDecoder
+from worldnets.observations.encoder import MultiEncoder
+from worldnets.presets.fields import Fields
+
+NORMS: dict[str, ModuleType] = {"rms": RMSNorm, "layer": LayerNorm, "none": None}
+ACTIVATIONS: dict[str, ModuleType] = {
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "mish": nn.Mish,
+    "tanh": nn.Tanh,
+}
+
+
+class Config(Fields):
+    """What a `WorldModel` is built from. The defaults are DreamerV3 (Nature) at 12m.
+
+    `Config(**dataclasses.asdict(config))` rebuilds it, also after a trip through JSON. The
+    `build_*` methods give one part alone.
+
+    >>> from worldnets.spaces import Vector
+    >>> Config(units=32).build_encoder(Vector((5,))).output_dim
+    32
+    """
+
+    @property
+    def _style(self) -> Style:
+        return Style(norm=NORMS[self.norm], activation=ACTIVATIONS[self.activation], init=self.init)
+
+    def build_encoder(self, obs_space: object) -> MultiEncoder:
+        """Raw observations to `(*B, output_dim)`."""
+        return MultiEncoder.from_space(
+            obs_space,
+            image_net=self.image_net,
+            depth=self.depth,
+            mults=self.mults,
+            kernel=self.kernel,
+            units=self.encoder_units or self.units,
+            layers=self.encoder_layers,
+            symlog=self.symlog,
+            image_activation=ACTIVATIONS[self.image_activation or self.activation],
+            **self._style,
+        )
+
+    def build_decoder(self, obs_space: object, encode_only: Collection[str] = ()) -> MultiDecoder:
+        """`(*B, feature_dim)` to every key but those of `encode_only`."""
+        is_split = self.deter < self.feature_dim and self.deter % max(self.decoder_blocks, 1) == 0
+        return MultiDecoder.from_space(
+            obs_space,
+            self.feature_dim,
+            encode_only=encode_only,
+            deter_dim=self.deter if is_split or not self.features else None,
+            blocks=self.decoder_blocks,
+            gaussian=self.gaussian,
+            image_net=self.image_net,
+            depth=self.decoder_depth or self.depth,
+            mults=self.decoder_mults or self.mults,
+            kernel=self.decoder_kernel or self.kernel,
+            units=self.decoder_units or self.units,
+            layers=self.decoder_layers,
+            symlog=self.symlog,
+            image_activation=ACTIVATIONS[self.image_activation or self.activation],
+            **self._style,
+        )
+
+    def build_latent(self, embed_dim: int, deter_dim: int | None = None) -> Latent:
+        """The prior and the posterior, for a deter of `deter_dim`, or else of `deter`."""
+        widths = deter_dim or self.deter, embed_dim, self.stoch
+        networks: Networks = {
+            "hidden": self.hidden,
+            "prior_layers": self.prior_layers,
+            "posterior_layers": self.posterior_layers,
+            **self._style,
+        }
+        if self.latent == "gaussian":
+            return GaussianLatent(*widths, **networks)
+        return CategoricalLatent(*widths, self.classes, unimix=self.unimix, **networks)
+
+    def build_dynamics(
+        self,
+        embed_dim: int,
+        action_space: object,
+        *,
+        core: nn.Module | None = None,
+        latent: Latent | None = None,
+    ) -> Dynamics:
+        """The dynamics. Given a `core` or a `latent` of yours, the other is built to fit it."""
+        if latent is None:
+            deter_dim = None if core is None else required(core, "core", "deter_dim")
+            latent = self.build_latent(embed_dim, deter_dim)
+        elif required(latent, "latent", "embed_dim") != embed_dim:
+            raise ValueError(
+                f"`latent` has embed_dim={latent.embed_dim}, but the encoder gives {embed_dim}. "
+                f"Build it with embed_dim={embed_dim}."
+            )
+        widths = latent.deter_dim, latent.stoch_dim, action_width(action_schema(action_space))
+        core = self._build_core(*widths) if core is None else core
+        options = {"learn_initial": self.learn_initial, "clip_actions": self.clip_actions}
+        return RSSM(core, latent, action_space, **options)
+
+    def _build_core(self, deter_dim: int, stoch_dim: int, action_dim: int) -> nn.Module:
+        widths = deter_dim, stoch_dim, action_dim, self.hidden
+        if self.core == "block_gru":
+            return BlockGRUCore(*widths, blocks=self.blocks, layers=self.core_layers, **self._style)
+        return GRUCore(*widths, layer_norm=self.core == "layer_norm_gru", **self._style)
+
+    def build_reward(self) -> ScalarHead:
+        """The reward head, on `(*B, feature_dim)`."""
+        sizes = {"units": self.reward_units or self.units, "layers": self.reward_layers}
+        return ScalarHead(
+            self.feature_dim, self.reward_output, bins=self.bins, **sizes, **self._style
+        )
+
+    def build_continuation(self) -> ScalarHead:
+        """The head that predicts whether an episode goes on."""
+        sizes = {"units": self.continue_units or self.units, "layers": self.continue_layers}
+        return ScalarHead(self.feature_dim, "bernoulli", **sizes, **self._style)

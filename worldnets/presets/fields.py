@@ -1,0 +1,180 @@
+"""The fields of a preset, and their checks."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args, get_origin
+
+import numpy as np
+
+from worldnets.init import Scheme
+from worldnets.observations.geometry import ImageNet
+
+Core = Literal["block_gru", "layer_norm_gru", "gru"]
+LatentKind = Literal["categorical", "gaussian"]
+Norm = Literal["rms", "layer", "none"]
+RewardOutput = Literal["two_hot", "symlog_two_hot", "gaussian"]
+Activation = Literal["silu", "elu", "relu", "gelu", "mish", "tanh"]
+
+_MAY_BE_ZERO = (
+    *("core_layers", "prior_layers", "posterior_layers", "decoder_blocks"),
+    *("decoder_layers", "reward_layers", "continue_layers"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fields:
+    """The numbers and names of a `Config`."""
+
+    # The core
+    core: Core = "block_gru"
+    """The deterministic step: DreamerV3's block GRU, V2's GRU with a norm, or V1's standard one."""
+    deter: int = 2048
+    """The width of the deterministic state."""
+    hidden: int = 256
+    """The width of the layers inside the dynamics."""
+    blocks: int = 8
+    """The groups of a block GRU; it divides `deter`."""
+    core_layers: int = 1
+    """The hidden layers of a block GRU."""
+    learn_initial: bool = False
+    """Start an episode from a learned state, not from zeros."""
+    clip_actions: bool = True
+    """Divide each coded action by max(1, |a|)."""
+
+    # The latent
+    latent: LatentKind = "categorical"
+    """The kind of stochastic state."""
+    stoch: int = 32
+    """The number of categoricals, or of Gaussian dimensions."""
+    classes: int = 16
+    """The classes of each categorical."""
+    unimix: float = 0.01
+    """The share of probability that is spread evenly over the classes."""
+    prior_layers: int = 2
+    """The hidden layers of the prior."""
+    posterior_layers: int = 1
+    """The hidden layers of the posterior."""
+    features: int | None = None
+    """The width of the features, where your own parts set it. `WorldModel` fills it in."""
+
+    # All hidden layers
+    units: int = 256
+    """The width of the MLPs outside the dynamics."""
+    norm: Norm = "rms"
+    """The norm of every hidden layer."""
+    activation: Activation = "silu"
+    """The activation of every hidden layer."""
+    init: Scheme = "normal_in"
+    """How weights start; see `wn.init.variance_scaling_`."""
+
+    # The encoder and the decoder
+    image_net: ImageNet = "pooled"
+    """The CNN: max-pooled (DreamerV3, Nature), strided (2023), or unpadded (V1 and V2)."""
+    image_activation: Activation | None = None
+    """The activation of the CNNs; None follows `activation`."""
+    depth: int = 16
+    """Stage i of a CNN has `depth * mults[i]` channels."""
+    mults: tuple[int, ...] = (2, 3, 4, 4)
+    """One multiplier of `depth` for each stage."""
+    kernel: int = 5
+    """The size of a pooled CNN's kernels."""
+    symlog: bool = True
+    """Whether floats go through symlog, where their spec does not say."""
+    gaussian: bool = False
+    """Score observations as unit Gaussians, not by squared error."""
+    encoder_layers: int = 3
+    """The layers of the vector encoder."""
+    encoder_units: int | None = None
+    """The vector encoder's width; None follows `units`."""
+    decoder_layers: int = 3
+    """The hidden layers of the vector decoder."""
+    decoder_blocks: int = 8
+    """The blocks through which the image decoder reads deter; 0 for a dense projection."""
+    decoder_units: int | None = None
+    """The decoder's width; None follows `units`."""
+    decoder_depth: int | None = None
+    """The decoder's `depth`; None follows that."""
+    decoder_mults: tuple[int, ...] | None = None
+    """The decoder's `mults`; None follows those."""
+    decoder_kernel: int | None = None
+    """The decoder's `kernel`; None follows that."""
+
+    # The heads
+    reward_output: RewardOutput = "two_hot"
+    """How rewards and values are predicted; see `ScalarHead`."""
+    bins: int = 255
+    """The bins of a two-hot output."""
+    reward_layers: int = 1
+    """The hidden layers of the reward head."""
+    reward_units: int | None = None
+    """The reward head's width; None follows `units`."""
+    continue_layers: int = 1
+    """The hidden layers of the continuation head."""
+    continue_units: int | None = None
+    """The continuation head's width; None follows `units`."""
+    horizon: float | None = 333
+    """The continuation target is scaled by 1 - 1 / horizon; None leaves it at 1."""
+
+    # The loss
+    free_nats: float = 1.0
+    """The floor under both KL losses."""
+    free_nats_over: Literal["step", "mean"] = "step"
+    """Whether each step is floored (DreamerV3), or the batch's mean (V1 and V2)."""
+    dynamics_weight: float = 1.0
+    """The weight of the KL that trains the prior."""
+    representation_weight: float = 0.1
+    """The weight of the KL that trains the posterior."""
+    obs_weight: float = 1.0
+    """The weight of each reconstructed key."""
+    reward_weight: float = 1.0
+    """The weight of the reward loss."""
+    continue_weight: float = 1.0
+    """The weight of the continuation loss."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _plain(getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+            wanted = _fault(field.type, value, least=0 if field.name in _MAY_BE_ZERO else 1)
+            if wanted:
+                raise ValueError(f"`{field.name}` must be {wanted}, got {value!r}.")
+        if self.unimix > 1:
+            raise ValueError(f"`unimix` is a share from 0 to 1, got {self.unimix}.")
+        if self.horizon is not None and self.horizon <= 1:
+            raise ValueError(f"`horizon` must be above 1, or None; got {self.horizon}.")
+
+    @property
+    def stoch_dim(self) -> int:
+        """The width of the flat stochastic state."""
+        return self.stoch * self.classes if self.latent == "categorical" else self.stoch
+
+    @property
+    def feature_dim(self) -> int:
+        """The width of `state.features`."""
+        return self.features or self.deter + self.stoch_dim
+
+
+def _plain(value: object) -> object:
+    """Lists, as JSON gives them, become tuples; NumPy numbers, as sweeps give them, plain ones."""
+    if isinstance(value, list | tuple):
+        return tuple(_plain(item) for item in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _fault(kind: object, value: object, least: int) -> str | None:
+    """What `value` should have been, or None if it fits the annotation `kind`."""
+    options = get_args(kind)
+    if type(None) in options:
+        return None if value is None else _fault(options[0], value, least)
+    if get_origin(kind) is Literal:
+        return None if value in options else f"one of {options}"
+    if get_origin(kind) is tuple:
+        fits = isinstance(value, tuple) and value and not any(_fault(int, x, 1) for x in value)
+        return None if fits else "a tuple of positive integers"
+    if kind is bool:
+        return None if isinstance(value, bool) else "True or False"
+    if kind is int:
+        return None if type(value) is int and value >= least else f"an int of at least {least}"
+    fits = isinstance(value, int | float) and 0 <= value < math.inf
+    return None if fits else "a finite number of at least 0"
