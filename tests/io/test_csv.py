@@ -133,7 +133,7 @@ def test_an_ambiguous_file_names_the_line_and_the_option(load, content, message,
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("above", ["", "\u00b0C;\u00b5m\n", "1;2\n" * 6000], ids=len)
 def test_one_unusual_character_in_a_short_or_long_file(load, above, encoding):
-    assert load("7".encode(encoding)) == [[7]]
+    assert load("7\n".encode(encoding)) == [[7]]
     assert load(f"{above}1\u2019234;2".encode(encoding))[-1] == [1234, 2]
 
 
