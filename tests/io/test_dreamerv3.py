@@ -308,6 +308,31 @@ def test_a_cut_foreign_or_missing_file_is_named(tmp_path, name):
         official.load(logdir)
 
 
+DOUBLINGS = b"a0: &a0 {k: 1}\n" + b"".join(
+    b"a%d: &a%d {<<: [*a%d, *a%d]}\n" % (i + 1, i + 1, i, i) for i in range(25)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.yaml", b"#" * (2**20 + 1)),
+        ("config.yaml", b"[" * 100_000),
+        ("config.yaml", DOUBLINGS),
+        ("latest", b"a" * (2**20 + 1)),
+        ("agent.pkl", b"})" + pickle.TUPLE1 * 500_000 + b"Ns."),  # a deep tuple as a key
+        ("agent.pkl", b"})" + (pickle.DUP + pickle.TUPLE2) * 60 + b"Ns."),  # a vast one
+        ("agent.pkl", b"}" + pickle.LONG_BINPUT + b"\xff\xff\xff\x7f."),
+    ],
+    ids=lambda value: len(value) if isinstance(value, bytes) else value,
+)
+def test_a_file_beyond_the_limits_is_refused(tmp_path, name, content):
+    logdir = official.copy_run(tmp_path)
+    next(logdir.rglob(name)).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}.*over the limit"):
+        official.load(logdir)
+
+
 def test_diverged_weights_are_named(tmp_path):
     arrays = official.params() | {"dyn/obs0/bias": np.full(12, np.nan, np.float32)}
     with pytest.raises(ValueError, match="agent.pkl: dyn/obs0/bias is damaged"):

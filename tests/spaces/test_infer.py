@@ -64,6 +64,13 @@ def test_kinds(space, spec):
     assert infer(space) == spec
 
 
+@pytest.mark.parametrize("shape", [(1, 6, 2), (1, 9, 2), (12, 3, 1)], ids=str)
+def test_a_thin_float_array_stays_an_image_but_with_a_warning(shape):
+    space = {"joints": spaces.Box(-1, 1, shape)}
+    with pytest.warns(UserWarning, match="obs/joints.*overrides={'joints': wn.spaces.Vector"):
+        assert isinstance(Schema(space).leaves["joints"], Image)
+
+
 def test_actions_are_never_images():
     assert isinstance(infer(spaces.Box(0, 1, (16, 16, 3)), images=False), Vector)
 

@@ -86,6 +86,25 @@ def test_bad_spaces_and_overrides(space, overrides, message):
         Schema(space, overrides=overrides)
 
 
+def test_spaces_beyond_the_limits_are_refused():
+    deep, wide, described = Vector(1), (), Schema(Vector(1)).to_json()
+    for _ in range(64):
+        deep = {"a": deep}
+    assert Schema.from_json(Schema(deep).to_json()) == Schema(deep)
+    for _ in range(5000):
+        described = {"kind": "Tuple", "items": [described]}
+    for build in (lambda: Schema([deep]), lambda: Schema.from_json(described)):
+        with pytest.raises(ValueError, match="more than 64 levels"):
+            build()
+    for _ in range(60):
+        wide = (wide, wide)
+    with pytest.raises(ValueError, match="more than 100,000 entries"):
+        Schema(wide)
+    assert Vector((10**12, 2), low=[0, 0]).low == (0,)
+    with pytest.raises(ValueError, match="`low` differs.*over the limit"):
+        Vector((10**12, 2), low=[0, 1])
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "array",

@@ -4,18 +4,21 @@ import math
 import operator
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 # Per rank; the first is the default. T is a stack of frames.
 LAYOUTS = {2: ("HW",), 3: ("HWC", "CHW"), 4: ("THWC", "TCHW")}
+MAX_DISTINCT = 2**26  # elements of a leaf whose bounds or choices are not all the same
+
+DType = npt.DTypeLike | torch.dtype
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def _shape(shape: npt.ArrayLike) -> tuple[int, ...]:
     try:
-        sides = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+        sides = tuple(map(operator.index, np.atleast_1d(np.asarray(shape, object))))
     except (TypeError, ValueError):
         raise ValueError(f"A shape is a tuple of integers, such as (6,); got {shape!r}.") from None
     if any(side < 1 for side in sides):
@@ -23,7 +26,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return sides
 
 
-def _dtype(dtype: Any, kinds: str, wanted: str) -> str:
+def _dtype(dtype: DType, kinds: str, wanted: str) -> str:
     try:
         found = np.dtype(str(dtype)[6:] if isinstance(dtype, torch.dtype) else dtype)
     except TypeError:
@@ -33,9 +36,9 @@ def _dtype(dtype: Any, kinds: str, wanted: str) -> str:
     return found.name
 
 
-def _per_element(value: Any, shape: tuple[int, ...], name: str) -> tuple[Any, ...]:
+def _per_element(value: npt.ArrayLike, shape: tuple[int, ...], name: str) -> tuple[float, ...]:
     """One value if all elements share it, otherwise one per element in row-major order."""
-    array = np.asarray(value)
+    given = array = np.asarray(value)
     if array.size != 1 and array.shape != (math.prod(shape),):
         try:
             array = np.broadcast_to(array, shape)
@@ -43,17 +46,23 @@ def _per_element(value: Any, shape: tuple[int, ...], name: str) -> tuple[Any, ..
             raise ValueError(
                 f"`{name}` must be one number or fit the shape {shape}; got shape {array.shape}."
             ) from None
-    flat = array.ravel()
-    return tuple((flat[:1] if (flat == flat[0]).all() else flat).tolist())
+    if (given == given.flat[0]).all():
+        return (given.item(0),)
+    if array.size > MAX_DISTINCT:
+        raise ValueError(
+            f"`{name}` differs among {array.size:,} elements, over the limit of {MAX_DISTINCT:,}. "
+            "Give one value for all."
+        )
+    return tuple(array.ravel().tolist())
 
 
-def _choice(symlog: Any) -> bool | None:
+def _choice(symlog: object) -> bool | None:
     if symlog is not None and not isinstance(symlog, bool):
         raise ValueError(f"`symlog` must be True, False or None, got {symlog!r}.")
     return symlog
 
 
-def _assign(spec: object, **fields: Any) -> None:
+def _assign(spec: object, **fields: object) -> None:
     for name, value in fields.items():
         object.__setattr__(spec, name, value)
 
@@ -80,8 +89,8 @@ class Image:
 
     def __init__(
         self,
-        shape: Any,
-        dtype: Any = "uint8",
+        shape: npt.ArrayLike,
+        dtype: DType = "uint8",
         layout: str | None = None,
         *,
         high: int = 255,
@@ -124,7 +133,7 @@ class Vector:
 
     Args:
         shape: Of one observation or action.
-        dtype: Any float or integer type.
+        dtype: DType float or integer type.
         low, high: Bounds, as one number or one per element. They matter for actions only.
         symlog: Whether observed values go through symlog. None follows the model.
     """
@@ -137,11 +146,11 @@ class Vector:
 
     def __init__(
         self,
-        shape: Any,
-        dtype: Any = "float32",
+        shape: npt.ArrayLike,
+        dtype: DType = "float32",
         *,
-        low: Any = -math.inf,
-        high: Any = math.inf,
+        low: npt.ArrayLike = -math.inf,
+        high: npt.ArrayLike = math.inf,
         symlog: bool | None = None,
     ) -> None:
         shape, dtype = _shape(shape), _dtype(dtype, "iuf", "a float or integer")
@@ -171,7 +180,14 @@ class Discrete:
     shape: tuple[int, ...]
     dtype: str
 
-    def __init__(self, n: Any, start: Any = 0, *, shape: Any = None, dtype: Any = "int64") -> None:
+    def __init__(
+        self,
+        n: npt.ArrayLike,
+        start: npt.ArrayLike = 0,
+        *,
+        shape: npt.ArrayLike | None = None,
+        dtype: DType = "int64",
+    ) -> None:
         if any(np.asarray(value).dtype.kind not in "iu" for value in (n, start)) or np.min(n) < 1:
             raise ValueError(f"Discrete needs integers, with n >= 1; got n={n!r}, start={start!r}.")
         shape = _shape(np.shape(n) if shape is None else shape)

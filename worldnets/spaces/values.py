@@ -1,7 +1,6 @@
 """Turn what an environment gives into tensors, and check it against a spec."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from worldnets.spaces.specs import Discrete, Image, Spec
 Device = torch.device | str | None
 
 
-def as_tensor(value: Any, device: Device = None, label: str = "The value") -> Tensor:
+def as_tensor(value: object, device: Device = None, label: str = "The value") -> Tensor:
     """A tensor of the same dtype, sharing memory with a NumPy array where torch can."""
     if isinstance(value, Tensor):
         return value if device is None else value.to(device)

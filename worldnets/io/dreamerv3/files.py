@@ -3,12 +3,16 @@
 import pickle
 import re
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
+from worldnets.io.dreamerv3 import limits
 
-def read_config(path: Path) -> dict[str, Any]:
+_Shape = tuple[int, ...]
+
+
+def read_config(path: Path) -> dict[str, object]:
     """The `agent` section of a run's config.yaml."""
     try:
         import yaml
@@ -20,9 +24,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"There is no {path}. Pass the run's --logdir, which holds config.yaml and ckpt/."
         )
+    limits.check_bytes(path, limits.MAX_TEXT_BYTES)
+    text = path.read_bytes()
     try:
-        with open(path, "rb") as file:
-            config = yaml.safe_load(file)
+        limits.check_yaml(text)
+        config = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or not YAML: {error}") from None
     if not isinstance(config, dict) or not isinstance(config.get("agent"), dict):
@@ -41,6 +47,7 @@ def latest_checkpoint(logdir: Path) -> Path:
             f"There is no {pointer}, the file that names the checkpoint's folder. Copy the whole "
             "of ckpt/, or wait until the run has saved once."
         )
+    limits.check_bytes(pointer, limits.MAX_TEXT_BYTES)
     name = pointer.read_text("utf-8-sig", errors="replace").strip()
     if not re.fullmatch(r"\w[\w.\-]{0,200}", name):
         raise ValueError(f"{pointer} must hold the name of a folder beside it, got {name[:60]!r}.")
@@ -53,12 +60,12 @@ def latest_checkpoint(logdir: Path) -> Path:
 class _Dtype:
     """Stands in for a pickled `numpy.dtype`, and admits only plain numbers."""
 
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"[biuf]\d+", code):
             raise ValueError(f"it holds an array of type {code!r}, not of plain numbers")
         self.value = np.dtype(code)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, Literal["<", ">", "|"]]) -> None:
         self.value = self.value.newbyteorder(state[1])
 
 
@@ -67,17 +74,17 @@ class _Array:
 
     value: np.ndarray | None = None
 
-    def fill(self, data: bytes, dtype: _Dtype, shape: Any, order: Any) -> "_Array":
+    def fill(self, data: bytes, dtype: _Dtype, shape: _Shape, order: Literal["C", "F"]) -> "_Array":
         self.value = np.frombuffer(data, dtype.value).reshape(shape, order=order)
         return self
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, _Shape, _Dtype, bool, bytes]) -> None:
         _, shape, dtype, fortran, data = state
         self.fill(data, dtype, shape, "F" if fortran else "C")
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         allowed = {
             "numpy.ndarray": None,
             "numpy.dtype": lambda *args: _Dtype(*args),
@@ -93,8 +100,11 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def read_params(path: Path) -> dict[str, np.ndarray]:
     """The named arrays of an agent.pkl."""
+    limits.check_bytes(path, limits.MAX_PICKLE_BYTES)
     with open(path, "rb") as file:
         try:
+            limits.check_pickle(file)
+            file.seek(0)
             saved = _ArrayUnpickler(file).load()
         except Exception as error:  # a damaged pickle can raise nearly anything
             reason = str(error) or type(error).__name__

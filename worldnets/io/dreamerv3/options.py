@@ -4,18 +4,20 @@ import contextlib
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, TypeVar
 
 from worldnets.presets import Config
 from worldnets.spaces import Image, Schema, Vector
+
+Choice = TypeVar("Choice")
 
 _ENCODER, _DECODER, _RSSM = "enc.simple", "dec.simple", "dyn.rssm"
 _NETWORKS = (_RSSM, _ENCODER, _DECODER, "rewhead", "conhead")
 
 # JAX's "gelu" is the tanh approximation, and the official "layer" norm has another epsilon and
 # keeps the bias before it, so neither is what goes by that name here.
-_ACTIVATIONS = ("silu", "elu", "relu", "mish", "tanh")
-_NORMS = ("rms", "none")
+_ACTIVATIONS: Final = ("silu", "elu", "relu", "mish", "tanh")
+_NORMS: Final = ("rms", "none")
 
 _EVERYWHERE = "act norm winit binit outscale"  # the last three only set the starting weights
 _CODER = f"{_EVERYWHERE} depth mults kernel layers units outer strided symlog"
@@ -38,7 +40,7 @@ class Options:
     `tensors`, the number of saved arrays, bounds how many layers the config can claim.
     """
 
-    def __init__(self, agent: dict[str, Any], path: Path, tensors: int) -> None:
+    def __init__(self, agent: dict[str, object], path: Path, tensors: int) -> None:
         self.agent, self.path, self.tensors = agent, path, tensors
         for part, kind in (("enc", "simple"), ("dec", "simple"), ("dyn", "rssm")):
             self.choice(f"{part}.typ", [kind])
@@ -53,8 +55,8 @@ class Options:
                         "of the unmodified official code can be read."
                     )
 
-    def get(self, name: str, default: Any = None) -> Any:
-        node: Any = self.agent
+    def get(self, name: str, default: object = None) -> object:
+        node: object = self.agent
         for part in name.split("."):
             node = node.get(part) if isinstance(node, dict) else None
         if node is None and default is None:
@@ -67,11 +69,12 @@ class Options:
             f"it must be {wanted}."
         )
 
-    def choice(self, name: str, allowed: Collection[Any], default: Any = None) -> Any:
+    def choice(self, name: str, allowed: Collection[Choice], default: object = None) -> Choice:
         value = self.get(name, default)
-        if value not in list(allowed):
-            raise self.refuse(name, " or ".join(map(repr, allowed)))
-        return value
+        for option in allowed:
+            if option == value:
+                return option
+        raise self.refuse(name, " or ".join(map(repr, allowed)))
 
     def count(self, name: str, least: int = 1) -> int:
         value = self.get(name)
@@ -82,29 +85,29 @@ class Options:
     def layers(self, name: str, least: int = 0) -> int:
         if self.count(name, least) > self.tensors:
             raise self.refuse(name, "the number of layers in the checkpoint")
-        return self.get(name)
+        return self.count(name, least)
 
     def odd(self, name: str) -> int:
         if self.count(name) % 2 == 0:
             raise self.refuse(name, "odd")
-        return self.get(name)
+        return self.count(name)
 
     def number(self, name: str) -> float:
         value = self.get(name)
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
+        with contextlib.suppress(ValueError, OverflowError):
             # To a YAML 1.1 reader, 1e-08 is a string.
-            if not isinstance(value, bool) and 0 <= float(value) < math.inf:
-                return float(value)
+            if 0 <= (number := float(str(value))) < math.inf:
+                return number
         raise self.refuse(name, "a finite number of at least 0")
 
     def mults(self, name: str) -> tuple[int, ...]:
         value = self.get(name)
-        sized = isinstance(value, list) and 0 < len(value) <= self.tensors
-        if not sized or any(type(x) is not int or x < 1 for x in value):
+        stages = value if isinstance(value, list) else []
+        if not 0 < len(stages) <= self.tensors or any(type(x) is not int or x < 1 for x in stages):
             raise self.refuse(name, "a list of positive integers, one per stage")
-        return tuple(value)
+        return tuple(stages)
 
-    def shared(self, option: str, allowed: Collection[str]) -> Any:
+    def shared(self, option: str, allowed: Collection[Choice]) -> Choice:
         """An option that a world model has once, and the official code once per network."""
         first = self.choice(f"{_RSSM}.{option}", allowed)
         for network in _NETWORKS:
@@ -114,7 +117,7 @@ class Options:
 
 
 def _image_fields(options: Options) -> dict[str, Any]:
-    fields: dict[str, Any] = {"decoder_blocks": options.count(f"{_DECODER}.bspace", 0)}
+    fields: dict[str, object] = {"decoder_blocks": options.count(f"{_DECODER}.bspace", 0)}
     for prefix, section in (("", _ENCODER), ("decoder_", _DECODER)):
         options.choice(f"{section}.outer", [False])
         options.choice(f"{section}.strided", [False])
@@ -174,7 +177,7 @@ def world_model_config(options: Options, obs: Schema) -> Config:
     )
 
 
-def _head_arguments(options: Options, section: str) -> dict[str, Any]:
+def _head_arguments(options: Options, section: str) -> dict[str, object]:
     return {
         "units": options.count(f"{section}.units"),
         "layers": options.layers(f"{section}.layers"),

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -27,8 +26,8 @@ class DreamerV3Run:
 
 def load_dreamerv3(
     logdir: PathLike,
-    obs_space: Any,
-    action_space: Any,
+    obs_space: object,
+    action_space: object,
     *,
     camera_order: Sequence[str] | None = None,
     device: Device = "cpu",

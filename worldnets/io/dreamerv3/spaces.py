@@ -4,12 +4,12 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from worldnets.presets import Config
 from worldnets.spaces import Discrete, Image, Schema, Vector
+from worldnets.spaces.infer import Box, is_box
 from worldnets.spaces.schema import listed_leaves
 from worldnets.spaces.specs import Spec
 
@@ -18,11 +18,7 @@ _BOOKKEEPING = {"obs": r"reward|is_first|is_last|is_terminal|log/.*", "action": 
 _HEADS = {"obs": "dec/vec", "action": "pol/head"}
 
 
-def _is_box(leaf: Any) -> bool:
-    return not isinstance(leaf, Spec) and all(hasattr(leaf, a) for a in ("low", "shape", "dtype"))
-
-
-def _box_spec(box: Any, images: bool) -> Spec:
+def _box_spec(box: Box, images: bool) -> Spec:
     """The official rule goes by rank alone, and always divides pixels by 255."""
     shape, dtype = tuple(box.shape), np.dtype(box.dtype)
     if images and (len(shape) > 2 or (len(shape) == 2 and dtype == np.uint8)):
@@ -41,7 +37,7 @@ class Keys:
         cameras: The image keys, in the order in which the space lists them.
     """
 
-    def __init__(self, space: Any, name: str, params: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, space: object, name: str, params: Mapping[str, np.ndarray]) -> None:
         images, children = name == "obs", getattr(space, "spaces", space)
         if isinstance(children, Mapping):
             space = {
@@ -50,7 +46,7 @@ class Keys:
                 if not re.fullmatch(_BOOKKEEPING[name], str(key))
             }
         listed = dict(listed_leaves(space))
-        boxes = {key: _box_spec(leaf, images) for key, leaf in listed.items() if _is_box(leaf)}
+        boxes = {key: _box_spec(leaf, images) for key, leaf in listed.items() if is_box(leaf)}
         schema = Schema(space, name, overrides=boxes, images=images)
         self.cameras = [key for key in listed if isinstance(schema.leaves[key], Image)]
         vectors = [key for key in schema.leaves if key not in self.cameras]
@@ -71,7 +67,7 @@ class Keys:
 
     def outputs(self, *real: str) -> dict[str, int]:
         """Path and width of each key's output layers: "logits", or for floats those in `real`."""
-        specs: dict[str, Any] = self.schema.leaves
+        specs = {k: s for k, s in self.schema.leaves.items() if not isinstance(s, Image)}
         return {
             f"{path}/{layer}": specs[key].width
             for key, path in self.heads.items()
@@ -79,7 +75,7 @@ class Keys:
         }
 
 
-def _fit(spec: Any, label: str, layer: str, width: int) -> Spec:
+def _fit(spec: Spec, label: str, layer: str, width: int) -> Spec:
     """`spec`, if it suits a saved output `layer` of that `width`."""
     size, one_hot = math.prod(spec.shape), layer == "logits"
     if one_hot and isinstance(spec, Vector) and not spec.dtype.startswith("float"):
@@ -88,7 +84,11 @@ def _fit(spec: Any, label: str, layer: str, width: int) -> Spec:
         spans = np.subtract(spec.high, spec.low)
         if width % size == 0 and np.isin(width // size - spans, (0, 1)).all():
             return Discrete(width // size, shape=spec.shape, dtype=spec.dtype)
-    if isinstance(spec, Discrete) == one_hot and spec.width == width:
+    if (
+        not isinstance(spec, Image)
+        and isinstance(spec, Discrete) == one_hot
+        and spec.width == width
+    ):
         if isinstance(spec, Vector) or len(spec.n) == 1:
             return spec
         raise ValueError(f"{label} has choices of unequal sizes {spec.n}, which no run can have.")
@@ -104,7 +104,7 @@ def check_observations(obs: Keys, config: Config, params: Mapping[str, np.ndarra
                 f"{obs.schema.label(key)} has symlog={spec.symlog}, but the run has "
                 f"{config.symlog}. Leave `symlog` unset."
             )
-    specs: dict[str, Any] = {obs.schema.label(key): obs.schema.leaves[key] for key in obs.cameras}
+    specs = {obs.schema.label(k): s for k, s in obs.schema.leaves.items() if isinstance(s, Image)}
     found = sum(spec.channels for spec in specs.values())
     channels = np.size(params.get("dec/imgout/bias", ()))
     if found != channels:

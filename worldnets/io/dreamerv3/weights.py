@@ -35,8 +35,8 @@ class Weights:
             raise ValueError(f"{name} is damaged: its values are not all finite floats.")
         return torch.from_numpy(array.astype(np.float32, order="C"))
 
-    def _layer(self, layer: Any, source: Source) -> tuple[Tensor, Tensor]:
-        shape = layer.weight.shape
+    def _layer(self, layer: nn.Module, source: Source) -> tuple[Tensor, Tensor]:
+        shape = layer.get_parameter("weight").shape
         if isinstance(layer, BlockLinear):
             kernel = self.take(f"{source}/kernel", shape)
             return kernel, self.take(f"{source}/bias", (layer.out_features,))
@@ -49,9 +49,9 @@ class Weights:
         biases = [self.take(f"{path}/bias", (width,)) for path, width in widths.items()]
         return torch.cat(kernels), torch.cat(biases)
 
-    def fill(self, module: nn.Module, sources: Sequence[Source]) -> list[Any]:
+    def fill(self, module: nn.Module, sources: Sequence[Source]) -> list[nn.Module]:
         """Fill the layers of `module` in order, each with the norm after it; return the layers."""
-        layers: list[Any] = []
+        layers: list[nn.Module] = []
         for child in module.modules():
             if "bias" in dict(child.named_parameters(recurse=False)):
                 _assign(child, *self._layer(child, sources[len(layers)]))
@@ -60,11 +60,11 @@ class Weights:
                 self.fill_norm(child, _norm_after(str(sources[len(layers) - 1])))
         return layers
 
-    def fill_norm(self, norm: Any, path: str) -> None:
-        norm.weight = nn.Parameter(self.take(f"{path}/scale", norm.weight.shape))
+    def fill_norm(self, norm: nn.Module, path: str) -> None:
+        norm.weight = nn.Parameter(self.take(f"{path}/scale", norm.get_parameter("weight").shape))
 
 
-def _assign(layer: Any, weight: Tensor, bias: Tensor) -> None:
+def _assign(layer: nn.Module, weight: Tensor, bias: Tensor) -> None:
     layer.weight, layer.bias = (nn.Parameter(x.detach().contiguous()) for x in (weight, bias))
 
 
@@ -81,9 +81,9 @@ def _head_sources(network: str, layers: int, output: Source) -> list[Source]:
     return [*_numbered(f"{network}/mlp/linear", layers), output]
 
 
-def _deter_first(layer: Any, deter_dim: int) -> None:
+def _deter_first(layer: nn.Module, deter_dim: int) -> None:
     """The official decoder reads [stoch, deter]."""
-    _assign(layer, layer.weight.roll(deter_dim, 1), layer.bias)
+    _assign(layer, layer.get_parameter("weight").roll(deter_dim, 1), layer.get_parameter("bias"))
 
 
 def _fill_image_decoder(
@@ -101,7 +101,7 @@ def _fill_image_decoder(
     last = weights.fill(net.decnn, [*reversed(stages), "dec/imgout"])[-1]
     owners = [key for key in cameras for _ in range(specs[key].channels)]
     rows = sorted(range(len(owners)), key=owners.__getitem__)
-    _assign(last, last.weight[rows], last.bias[rows])
+    _assign(last, last.get_parameter("weight")[rows], last.get_parameter("bias")[rows])
 
 
 def fill_world_model(model: Any, weights: Weights, obs: Keys, cameras: Sequence[str]) -> None:
