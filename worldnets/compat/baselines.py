@@ -1,7 +1,6 @@
 """OpenAI Baselines' spellings, with tensors in place of TensorFlow's variables."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class SetFromFlat:
     def __init__(self, var_list: Tensors, dtype: torch.dtype | None = None) -> None:
         self.var_list, self.dtype = tensor_list(var_list), dtype
 
-    def __call__(self, theta: Any) -> None:
+    def __call__(self, theta: object) -> None:
         assign_parameters(self.var_list, as_tensor(theta, label="`theta`").to(dtype=self.dtype))
 
 
@@ -54,7 +53,7 @@ class MpiAdam(FlatAdam):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         scale_grad_by_procs: bool = True,
-        comm: Any = None,
+        comm: object = None,
     ) -> None:
         super().__init__(var_list, beta1, beta2, epsilon, scale_grad_by_procs, comm)
         self.var_list = self.parameters

@@ -14,7 +14,7 @@ import dataclasses
 import enum
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -123,7 +123,7 @@ def target_criterion(mapping: Mapping[str, bool]) -> Tensor:
     return torch.tensor([bool(mapping[key]) for key in sorted(mapping)], dtype=torch.bool)
 
 
-def _outcome(criterion: Any, targets: Any, achieved: Any) -> tuple[Tensor, Tensor]:
+def _outcome(criterion: object, targets: object, achieved: object) -> tuple[Tensor, Tensor]:
     """Rewards and dones, `(N, 1)` each."""
     targets, achieved = as_tensor(targets), as_tensor(achieved)
     criterion = as_tensor(criterion, targets.device, "`criterion`")

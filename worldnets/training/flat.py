@@ -1,7 +1,6 @@
 """Parameters and gradients as one vector: tensors in order, each row-major, frozen ones too."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ def _join(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.to_dense().reshape(-1).to(tensors[0].device) for tensor in tensors])
 
 
-def unflatten(vector: Any, like: list[Tensor]) -> list[Tensor]:
+def unflatten(vector: object, like: list[Tensor]) -> list[Tensor]:
     """Slices of `vector` with the shapes of `like`."""
     vector = as_tensor(vector, label="The flat vector")
     if vector.shape != (numel(like),):
@@ -38,7 +37,7 @@ def flatten_parameters(parameters: Tensors, *, detach: bool = True) -> Tensor:
 
 
 @torch.no_grad()
-def assign_parameters(parameters: Tensors, vector: Any) -> None:
+def assign_parameters(parameters: Tensors, vector: object) -> None:
     """The in-place inverse of `flatten_parameters`. Each tensor keeps its dtype and layout."""
     tensors = tensor_list(parameters)
     for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):
@@ -66,7 +65,7 @@ def flatten_gradients(parameters: Tensors, grads: Iterable[Tensor | None] | None
 
 
 @torch.no_grad()
-def assign_gradients(parameters: Tensors, vector: Any) -> None:
+def assign_gradients(parameters: Tensors, vector: object) -> None:
     """Set every `.grad` to a copy of its slice of `vector`."""
     tensors = tensor_list(parameters)
     for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ class FlatAdam:
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         scale_grad_by_procs: bool = True,
-        comm: Any = None,
+        comm: object = None,
     ) -> None:
         self.parameters = tensor_list(parameters)
         if not self.parameters:
@@ -63,7 +62,7 @@ class FlatAdam:
         self.t = 0
 
     @torch.no_grad()
-    def update(self, localg: Any, stepsize: float) -> None:
+    def update(self, localg: object, stepsize: float) -> None:
         """One step from this rank's flat gradient. The first, and every 100th, checks the sync."""
         ranks = Ranks(self.comm)
         if self.t % _CHECK_EVERY == 0:
@@ -118,11 +117,11 @@ class FlatAdam:
                 "building or loading the model."
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tensor | int]:
         """Copies of the moments `m` and `v`, and the step count `t`."""
         return {"m": self.m.clone(), "v": self.v.clone(), "t": self.t}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Tensor | int]) -> None:
         """Restore what `state_dict` gave. Call it on every rank."""
         if set(state_dict) != {"m", "v", "t"}:
             raise ValueError(f"Expected the keys 'm', 'v' and 't', got {list(state_dict)}.")

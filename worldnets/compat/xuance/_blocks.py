@@ -5,7 +5,7 @@ in place on each weight; giving it also zeroes the biases.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -13,11 +13,12 @@ from worldnets.layers.factories import ModuleType
 from worldnets.layers.norm import ChannelLayerNorm, ChannelRMSNorm
 from worldnets.spaces.values import Device
 
-Initializer = Callable[[Tensor], Any] | None
+Initializer = Callable[[Tensor], object] | None
+T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 
-def _either(name: str, value: Any, alias: str, other: Any) -> Any:
+def _either(name: str, value: T, alias: str, other: T) -> T:
     if value is not None and other is not None:
         raise TypeError(f"`{name}` and `{alias}` are one argument; give only one of them.")
     return other if value is None else value
@@ -30,7 +31,7 @@ def _initialized(layer: M, initialize: Initializer, initializer: Initializer) ->
     return layer
 
 
-def _is(layer_type: Any, *kinds: type) -> bool:
+def _is(layer_type: object, *kinds: type) -> bool:
     return isinstance(layer_type, type) and issubclass(layer_type, kinds)
 
 
@@ -44,7 +45,7 @@ def _block(
     layers = [layer] if activation is None else [layer, activation()]
     if normalize is not None:
         channels = shape[0]
-        sizes: tuple[Any, ...] = (channels,)
+        sizes: tuple[int | tuple[int, ...], ...] = (channels,)
         if _is(normalize, nn.GroupNorm):
             counts = range(1, max(1, channels // 2) + 1)
             sizes = (max(count for count in counts if channels % count == 0), channels)

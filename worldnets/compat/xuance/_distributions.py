@@ -3,7 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from worldnets.functional import upcast
 from worldnets.kernels.categorical import check_range
 from worldnets.spaces.values import Device, as_tensor
 
-_ACTIVATIONS: dict[Any, Any] = {
+_ACTIVATIONS: dict[object, Literal["tanh", "sigmoid"] | None] = {
     **dict.fromkeys((nn.Tanh, torch.tanh, F.tanh, Tensor.tanh), "tanh"),
     **dict.fromkeys((nn.Sigmoid, torch.sigmoid, F.sigmoid, Tensor.sigmoid), "sigmoid"),
     nn.Identity: None,
@@ -26,18 +27,18 @@ class Distribution(ABC):
     """Build one, then call `set_param`."""
 
     def __init__(self) -> None:
-        self.distribution: Any = None
+        self.distribution: torch.distributions.Distribution | None = None
 
     @abstractmethod
     def set_param(self, *args: Any) -> None:
         """Set the parameters."""
 
     @abstractmethod
-    def get_param(self) -> Any:
+    def get_param(self) -> Tensor | tuple[Tensor | None, Tensor | None] | None:
         """The parameters."""
 
     @abstractmethod
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: object) -> Tensor:
         """`(*B)`."""
 
     @abstractmethod
@@ -57,7 +58,7 @@ class _Holder(Distribution):
     def __init__(self, action_dim: int) -> None:
         super().__init__()
         self.action_dim = action_dim
-        self._held: Any = None
+        self._held: Categorical | DiagGaussian | None = None
 
     @property
     def _inner(self) -> Any:
@@ -72,12 +73,12 @@ class _Holder(Distribution):
     @abstractmethod
     def _set_tensors(self, *tensors: Tensor) -> None: ...
 
-    def _holding(self, *tensors: Tensor) -> Any:
+    def _holding(self, *tensors: Tensor) -> "_Holder":
         twin = copy.copy(self)
         twin._set_tensors(*tensors)
         return twin
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: object) -> Tensor:
         """`(*B)`."""
         return self._inner.log_prob(x)
 
@@ -106,8 +107,8 @@ class _Holder(Distribution):
 class CategoricalDistribution(_Holder):
     """`Categorical`. `logits` holds the normalised log-probabilities."""
 
-    probs: Any = None
-    logits: Any = None
+    probs: Tensor | None = None
+    logits: Tensor | None = None
 
     def set_param(self, probs: Tensor | None = None, logits: Tensor | None = None) -> None:
         """Give exactly one of the two, `(*B, A)`. A logit of -inf masks a class."""
@@ -122,11 +123,11 @@ class CategoricalDistribution(_Holder):
         self.probs, self.logits = self._held.probs, self._held.log_probs
         self.distribution = torch.distributions.Categorical(logits=self.logits, validate_args=False)
 
-    def get_param(self) -> Tensor:
+    def get_param(self) -> Tensor | None:
         """`logits`."""
         return self.logits
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: object) -> Tensor:
         """`(*B)` indices, which may be stored as floats, to `(*B)`."""
         x = as_tensor(x)
         if x.is_floating_point():
@@ -143,8 +144,8 @@ class CategoricalDistribution(_Holder):
 class DiagGaussianDistribution(_Holder):
     """`DiagGaussian` over the last axis."""
 
-    mu: Any = None
-    std: Any = None
+    mu: Tensor | None = None
+    std: Tensor | None = None
 
     def set_param(self, mu: Tensor, std: Tensor) -> None:
         """`mu` is `(*B, A)`, and the standard deviation that or `(A,)`."""
@@ -152,7 +153,7 @@ class DiagGaussianDistribution(_Holder):
         self.mu, self.std = mu, std
         self._held = DiagGaussian(mu, torch.as_tensor(std, device=mu.device))
 
-    def get_param(self) -> tuple[Tensor, Tensor]:
+    def get_param(self) -> tuple[Tensor | None, Tensor | None]:
         """`(mu, std)`."""
         return self.mu, self.std
 
@@ -173,7 +174,12 @@ class ActivatedDiagGaussianDistribution(DiagGaussianDistribution):
     `activation_action` is tanh, sigmoid or the identity, as a class, an instance or a function.
     """
 
-    def __init__(self, action_dim: int, activation_action: Any, device: Device = None) -> None:
+    def __init__(
+        self,
+        action_dim: int,
+        activation_action: type[nn.Module] | Callable[[Tensor], Tensor],
+        device: Device = None,
+    ) -> None:
         super().__init__(action_dim)
         given = activation_action
         kind = type(given) if isinstance(given, nn.Module) else given
@@ -197,17 +203,17 @@ class ActivatedDiagGaussianDistribution(DiagGaussianDistribution):
         return ActivatedGaussian(base.mean, base.std, self._activation).sample_and_log_prob()
 
 
-def _check_holder(distribution: Any) -> None:
+def _holder(distribution: object) -> _Holder:
     if not isinstance(distribution, _Holder):
         raise NotImplementedError(
             f"Expected a categorical or Gaussian distribution, got {type(distribution).__name__}."
         )
+    return distribution
 
 
 def split_distributions(distribution: Distribution) -> np.ndarray:
     """An object array `(*B)` of detached distributions, with `(1, A)` logits or `(A,)` means."""
-    holder: Any = distribution
-    _check_holder(holder)
+    holder = _holder(distribution)
     tensors = holder._tensors()
     *batch, width = tensors[0].shape
     item = (1, width) if isinstance(holder, CategoricalDistribution) else (width,)
@@ -218,17 +224,15 @@ def split_distributions(distribution: Distribution) -> np.ndarray:
     return pieces.reshape(batch)
 
 
-def _wrap(holder: _Holder, inner: Any) -> Any:
+def _wrap(holder: _Holder, inner: Categorical | DiagGaussian) -> _Holder:
     tensors = (inner.logits,) if isinstance(inner, Categorical) else (inner.mean, inner.std)
     return holder._holding(*tensors)
 
 
-def merge_distributions(distribution_list: Any) -> Distribution:
+def merge_distributions(distribution_list: object) -> Distribution:
     """The inverse of `split_distributions`. A flat list of batches is concatenated."""
     array = np.array(distribution_list, dtype=object)
-    pieces = list(array.flat)
-    for piece in pieces:
-        _check_holder(piece)
+    pieces = [_holder(piece) for piece in array.flat]
     kinds = {(type(piece).__name__, getattr(piece, "_activation", None)) for piece in pieces}
     if len(kinds) != 1:
         raise ValueError(f"Expected one or more distributions of one kind, got {list(kinds)}.")
