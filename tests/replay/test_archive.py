@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.replay.rows import add_steps, assert_same, contents, counting
-from worldnets.replay import HindsightReplay, SequenceReplay
+from tests.replay.rows import add_steps, assert_same, contents, counting, row
+from worldnets.replay import HindsightReplay, SequenceReplay, archive
 from worldnets.spaces import Discrete, Image, Schema, Vector
 
 ROOT = Path(__file__).parents[2]
@@ -23,12 +24,12 @@ def saved(tmp_path):
 
 
 def rewrite(path, members=(), **changes):
-    with zipfile.ZipFile(path) as archive:
-        old = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path) as file:
+        old = {name: file.read(name) for name in file.namelist()}
     old["header.json"] = json.dumps(json.loads(old["header.json"]) | changes)
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "w") as file:
         for name, data in (old | dict(members)).items():
-            archive.writestr(name, data)
+            file.writestr(name, data)
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -75,6 +76,49 @@ def test_a_file_of_format_1_opens():
     assert (batch["obs"]["desired_goal"] == batch["index"][:, [1, 1, 3, 3]]).all()
 
 
+def test_a_replay_that_the_first_release_pickled_goes_on(tmp_path):
+    replay = pickle.loads((ROOT / "tests/data/replay/first_release.pkl").read_bytes())
+    batch = replay.sample(3, 2)
+    assert batch["index"].tolist() == [[9, 11], [5, 7], [5, 7]]  # as that release drew
+    assert batch["extras"]["z"].tolist() == [[-4, -5], [-2, -3], [-2, -3]]
+    replay.add(**row(6, 2) | {"obs": {"a": {"b": row(6, 2)["obs"]}}})
+    replay.save(tmp_path / "r.npz")
+    steps = SequenceReplay.load(tmp_path / "r.npz").sample(1, 4)["obs"]["a"]["b"][0, :, 1]
+    assert steps.tolist() == [3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("capacity", [2, 7, 10, 40])
+def test_another_capacity_keeps_the_newest_rows_and_goes_on(capacity, tmp_path):
+    add_steps(counting(10, 2, prioritized=True), range(8)).save(tmp_path / "r.npz")
+    replay, size = SequenceReplay.load(tmp_path / "r.npz", capacity=capacity), capacity // 2
+    assert (replay.capacity, replay.total_added) == (2 * size, 16)
+    for steps in (range(3, 8), range(3, 30)):
+        add_steps(replay, range(8, steps.stop))
+        windows = replay.sample(40, len(replay) // 2)["obs"].long().tolist()
+        wanted = {tuple((env, step) for step in steps[-size:]) for env in (0, 1)}
+        assert {tuple(map(tuple, window)) for window in windows} == wanted
+
+
+def test_hindsight_finds_its_episodes_again_in_another_capacity():
+    path, options = ROOT / "tests/data/replay/format_1.npz", {"compute_reward": lambda a, d, _: a}
+    for capacity, goals in (6, [0, 2, 2]), (100, [1, 1, 3, 3]):
+        batch = HindsightReplay.load(path, capacity=capacity, **options).sample(8, len(goals))
+        assert (batch["obs"]["desired_goal"] == batch["index"][:, goals]).all()
+
+
+def test_an_infinity_that_the_first_release_stored_opens_with_a_warning(saved):
+    np.save(spoilt := io.BytesIO(), np.full((4, 2), np.inf, np.float32))
+    rewrite(saved, {"obs.npy": spoilt.getvalue()})
+    with pytest.warns(UserWarning, match="replay.npz: obs holds values that are not finite"):
+        assert len(SequenceReplay.load(saved)) == 4
+
+
+def test_a_header_over_the_limit_is_refused_unread(saved, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_HEADER_BYTES", 100)
+    with pytest.raises(ValueError, match="replay.npz.*over the limit of 100 bytes"):
+        SequenceReplay.load(saved)
+
+
 SAVER = """
 import sys
 from tests.replay.rows import add_steps, counting
@@ -102,7 +146,7 @@ def test_a_process_killed_while_saving_leaves_the_earlier_save_whole(tmp_path):
     with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
         try:
             assert process.stdout.readline() == "half way\n"
-            (partial,) = tmp_path.glob(".*.tmp")
+            (partial,) = tmp_path.glob(".*.part/*")
             assert partial.stat().st_size > 0
         finally:
             process.kill()
@@ -153,6 +197,9 @@ def test_damage_anywhere_is_an_error_or_harmless(saved):
         ({"start": [], "stop": []}, "damaged"),
         ({"start": [[2]], "stop": [[6]]}, "damaged"),
         ({"generator": {}}, "damaged"),
+        ({"queue": [0, 0]}, "its queue"),
+        ({"prioritized": True}, "priority.npy"),
+        ({"capacity": 10**15, "stop": [10**14]}, "obs does not match"),
         ({"obs_space": 3}, "damaged"),
         ({"extras": {"kind": "Vector", "shape": [1]}}, "damaged"),
     ],

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import worldnets as wn
 from tests.replay.rows import add_steps, assert_same, contents, counting, row
-from worldnets.replay import SequenceReplay, memory
+from worldnets.replay import SequenceReplay, memory, ring
 from worldnets.replay.ring import Ring
 from worldnets.spaces import Discrete, Image, Vector
 
@@ -85,6 +85,10 @@ def test_replays_share_a_directory_and_clean_up(tmp_path):
         ({"obs": np.zeros(2)}, r"obs must have shape \(2, 2\)"),
         ({"obs": np.full((2, 2), np.nan)}, "obs must hold numbers"),
         ({"obs": np.full((2, 2), 1e300)}, "obs must fit its dtype"),
+        ({"obs": np.full((2, 2), -np.inf, np.float32)}, "obs must hold numbers that are finite"),
+        ({"obs": torch.tensor([[0, 0], [0, torch.inf]])}, "obs must hold numbers that are finite"),
+        ({"obs": torch.full((2, 2), 1e300, dtype=torch.float64)}, "obs must fit its dtype"),
+        ({"is_last": [0, np.nan]}, "is_last must hold numbers"),
         ({"prev_action": [1, 5]}, "prev_action must be from 0 to 4, got 5"),
         ({"prev_action": [1.0, 0.0]}, "integer indices"),
         ({"reward": [0, np.nan]}, "reward must be finite"),
@@ -122,6 +126,15 @@ def test_a_first_row_takes_any_placeholder_action():
     with pytest.raises(ValueError, match="from 2 to 4, got 0"):
         replay.add(**row(0))
     assert len(replay) == 1
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+def test_a_placeholder_action_that_is_not_finite_is_stored_as_zero(bad):
+    replay = SequenceReplay(Vector(2), Vector(2), 4)
+    replay.add(**row(0, first=True) | {"prev_action": [[bad, 3]]})
+    with pytest.raises(ValueError, match="prev_action must"):
+        replay.add(**row(1) | {"prev_action": [[bad, 3]]})
+    assert contents(replay)["prev_action"].tolist() == [[0, 3]]
 
 
 def test_an_interrupted_add_leaves_no_half_written_row(monkeypatch):
@@ -211,6 +224,27 @@ def test_updates_to_overwritten_rows_are_dropped():
     assert (extras["a"].tolist(), extras["b"].tolist()) == ([1, 1, 0, 7], [3, 6, 0, 0])
 
 
+@pytest.mark.parametrize("kind", [torch.tensor, np.array])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 70_000])
+def test_a_bad_state_is_refused_and_nothing_is_written(kind, bad):
+    extras = dict.fromkeys("ab", Vector(40, "float16"))
+    replay = add_steps(counting(4, extras=extras), range(4))
+    good, spoilt = np.full((4, 40), 0.1), np.full((4, 40), 0.1)
+    spoilt[2, 17] = bad
+    with pytest.raises(ValueError, match="extras/b must"):
+        replay.update([0, 1, 2, 3], {"a": kind(good), "b": kind(spoilt)})
+    assert not contents(replay)["extras"]["a"].any()
+
+
+def test_only_the_first_row_of_the_extras_is_given_on_request():
+    replay, twin = (add_steps(counting(extras={"z": Vector(2)}), range(10)) for _ in range(2))
+    for each in replay, twin:
+        each.update(np.arange(10), {"z": torch.arange(20.0).view(10, 2)})
+    whole = twin.sample(5, 4)
+    first = {"z": 2.0 * whole["index"][:, :1, None] + torch.arange(2)}
+    assert_same(replay.sample(5, 4, first_extras=True), whole | {"extras": first})
+
+
 def test_the_seed_alone_decides_the_draws():
     a, b, c = (add_steps(counting(50, seed=seed), range(50)) for seed in (1, 1, 2))
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
@@ -238,14 +272,37 @@ def test_a_window_overwritten_while_it_is_read_is_drawn_again(monkeypatch):
     assert contents(replay)["obs"][:, 1].tolist() == [1, 2, 3, 4]
 
 
-def test_one_thread_samples_while_another_adds():
-    replay = add_steps(counting(64), range(64))
-    writer = threading.Thread(target=add_steps, args=(replay, range(64, 2000)))
+@pytest.mark.parametrize("is_owner", [True, False])
+def test_a_full_ring_of_one_window_is_sampled_in_the_middle_of_a_write(is_owner, monkeypatch):
+    replay, commit = add_steps(counting(4), range(4)), Ring.commit
+    replay._ring._owner += not is_owner  # as in a worker, which cannot take the lock
+    writing, waiting = threading.Event(), threading.Event()
+
+    def slow_commit(*args):
+        writing.set()
+        waiting.wait()
+        commit(*args)
+
+    monkeypatch.setattr(Ring, "commit", slow_commit)
+    monkeypatch.setattr(
+        ring, "time", SimpleNamespace(sleep=lambda _: (waiting.set(), writer.join()))
+    )
+    (writer := threading.Thread(target=add_steps, args=(replay, [4]), daemon=True)).start()
+    writing.wait()
+    assert len(replay) == 3
+    assert replay.sample(1, 4)["index"].tolist() == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(("size", "prioritized"), [(64, False), (16, False), (16, True)])
+def test_one_thread_samples_while_another_adds(size, prioritized):
+    replay = add_steps(counting(size, prioritized=prioritized), range(64))
+    writer = threading.Thread(target=add_steps, args=(replay, range(64, 600)))
     writer.start()
     while writer.is_alive():
+        assert replay.can_sample(16)
         batch = replay.sample(4, 16)
         assert_same(batch["obs"][..., 1].long(), batch["index"])
-    assert replay.total_added == 2000
+    assert replay.total_added == 600
 
 
 def test_a_dataloader_without_workers_draws_as_sample_does():

@@ -1,13 +1,15 @@
 """The saved form of a replay: a zip of one JSON header and one `.npy` file per column."""
 
 import json
+import math
 import tokenize
+import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from worldnets.replay.ring import Ring
 from worldnets.spaces import Schema
 
 FORMAT, VERSION, HEADER = "worldnets.replay", 1, "header.json"
-_BLOCK = 1 << 22  # bytes moved at a time, so that saving needs no second copy of the data
+MAX_HEADER_BYTES = 64 * 2**20
 
 # What the zip, JSON and NumPy readers raise on bad bytes.
 UNREADABLE = (
@@ -42,20 +44,33 @@ def array_header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_2_0(member)
 
 
+def skip(member: IO[bytes], nbytes: int) -> None:
+    """Read past bytes of a zip member. Seeking would switch off its checksum."""
+    for done in range(0, nbytes, 2**22):
+        member.read(min(2**22, nbytes - done))
+
+
+def _bytes(block: np.ndarray) -> memoryview:
+    return block.reshape(-1).view(np.uint8).data
+
+
 def _blocks(ring: Ring, name: str) -> Iterator[np.ndarray]:
-    """A column's bytes as views: lane by lane, oldest row first."""
-    for lane in range(ring.lanes):
-        for span in ring.spans(lane):
-            flat = ring.data[name][span].reshape(-1).view(np.uint8)
-            yield from (flat[i : i + _BLOCK] for i in range(0, len(flat), _BLOCK))
+    """A column in small views, so that saving needs no second copy of the data."""
+    return (block for lane in range(ring.lanes) for block in ring.blocks(name, lane))
 
 
-def _describe(ring: Ring, name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
-    column = ring.data[name]
-    return (int((ring.stop - ring.start).sum()), *column.shape[1:]), False, column.dtype
+def _describe(column: np.ndarray, held: np.ndarray) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (int(held.sum()), *column.shape[1:]), False, column.dtype
 
 
-def write(path: PathLike, columns: Columns, ring: Ring, settings: dict[str, Any]) -> None:
+def write(
+    path: PathLike,
+    columns: Columns,
+    ring: Ring,
+    names: Iterable[str],
+    settings: Mapping[str, object],
+) -> None:
+    """Save the ring's columns `names`, with `settings` in the header."""
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -69,13 +84,13 @@ def write(path: PathLike, columns: Columns, ring: Ring, settings: dict[str, Any]
     }
     with atomic_path(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
-        for name in columns.specs:
-            shape, _, dtype = _describe(ring, name)
+        for name in names:
+            shape, _, dtype = _describe(ring.data[name], ring.stop - ring.start)
             fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, fields)
                 for block in _blocks(ring, name):
-                    member.write(block.data)
+                    member.write(_bytes(block))
 
 
 class Reader:
@@ -87,6 +102,8 @@ class Reader:
             self._archive = zipfile.ZipFile(file)
             if HEADER not in self._archive.namelist():
                 raise ValueError(f"no {HEADER}; wn.replay.EpisodeFolder reads episode files")
+            if self._archive.getinfo(HEADER).file_size > MAX_HEADER_BYTES:
+                raise ValueError(f"its {HEADER} is over the limit of {MAX_HEADER_BYTES:,} bytes")
             self.header = header = json.loads(self._archive.read(HEADER))
             if header["format"] != FORMAT or int(header["version"]) < 1:
                 raise ValueError(f"its format is {header['format']!r} {header['version']!r}")
@@ -100,12 +117,20 @@ class Reader:
             self.action_space = Schema.from_json(header["action_space"], "prev_action")
             extras = header["extras"] and Schema.from_json(header["extras"], "extras")
             self.extras = extras.unflatten(extras.leaves) if extras else None
-            Columns(self.obs_space, self.action_space, self.extras)
+            columns = Columns(self.obs_space, self.action_space, self.extras)
             self.start, self.stop = np.array([header["start"], header["stop"]], np.int64)
             self.capacity, self.num_envs = int(header["capacity"]), len(self.start)
             held, size = self.stop - self.start, self.capacity // self.num_envs
             if held.ndim != 1 or min(size - 1, *self.start, *held, *(size - held)) < 0:
                 raise ValueError("its cursors do not fit its capacity")
+            for name, spec in columns.specs.items():  # before room is made for what it claims
+                claimed = int(held.sum()) * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+                if self._archive.getinfo(f"{name}.npy").file_size < claimed:
+                    raise ValueError(f"{name} does not match the header")
+            self.prioritized = header.get("prioritized") is True
+            self.queue = None if "queue" not in header else np.array(header["queue"], np.int64)
+            if self.queue is not None and (self.queue.shape != held.shape or self.queue.min() < 0):
+                raise ValueError("its queue does not fit its environments")
             self.rng = np.random.default_rng()
             self.rng.bit_generator.state = header["generator"]
 
@@ -116,14 +141,33 @@ class Reader:
         except UNREADABLE as error:
             raise ValueError(f"{self.path} {problem} ({error}).") from error
 
-    def fill(self, columns: Columns, ring: Ring) -> None:
-        ring.start[:], ring.stop[:] = self.start, self.stop
-        with self.checking():
-            for name in columns.specs:
-                with self._archive.open(f"{name}.npy") as member:
-                    if array_header(member) != _describe(ring, name):
-                        raise ValueError(f"{name} does not match the header")
-                    for block in _blocks(ring, name):
-                        block.data[:] = member.read(len(block))
-                    if member.read(1):  # reaching the end also verifies the checksum
-                        raise ValueError(f"{name} is too long")
+    def fill(self, ring: Ring, names: Iterable[str]) -> None:
+        """Read these columns: as many of each lane's newest rows as the ring has room for."""
+        ring.start[:], ring.stop[:] = np.maximum(self.start, self.stop - ring.size), self.stop
+        for name in names:
+            column = ring.data[name]
+            with self.checking(), self._archive.open(f"{name}.npy") as member:
+                if array_header(member) != _describe(column, self.stop - self.start):
+                    raise ValueError(f"{name} does not match the header")
+                for lane in range(ring.lanes):
+                    skip(member, int(ring.start[lane] - self.start[lane]) * column.strides[0])
+                    for block in ring.blocks(name, lane):
+                        _bytes(block)[:] = member.read(block.nbytes)
+                        if name == "priority" and not ((block > 0) & (block < np.inf)).all():
+                            raise ValueError("a priority is not a positive number")
+                if member.read(1):  # reaching the end also verifies the checksum
+                    raise ValueError(f"{name} is too long")
+
+    def warn_of_gaps(self, ring: Ring, names: Iterable[str]) -> None:
+        """The first release stored infinities. Its files must open, so this is no error."""
+        for name in names:
+            if ring.data[name].dtype.kind != "f":
+                continue
+            # It also took NaN for the action of a first row, which no model reads.
+            is_bad = np.isinf if name.startswith("prev_action") else lambda x: ~np.isfinite(x)
+            if any(is_bad(block).any() for block in _blocks(ring, name)):
+                warnings.warn(
+                    f"{self.path}: {name} holds values that are not finite, which will spoil any "
+                    "training step that samples them. Record the data again.",
+                    stacklevel=4,
+                )

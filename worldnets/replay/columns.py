@@ -10,13 +10,13 @@ import torch
 
 from worldnets.spaces import Discrete, Schema, Vector
 from worldnets.spaces.specs import Spec
-from worldnets.spaces.values import as_tensor, check_value
+from worldnets.spaces.values import as_tensor, check_value, torch_dtype
 
 Rows = dict[str, np.ndarray]
 FLAGS = ("is_first", "is_last", "is_terminal")
 
 
-def positive(value: Any, name: str) -> int:
+def positive(value: object, name: str) -> int:
     """`value` as an int. A whole float, such as 1e6, counts."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -25,7 +25,7 @@ def positive(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-def as_array(value: Any, label: str) -> np.ndarray:
+def as_array(value: object, label: str) -> np.ndarray:
     """A NumPy array on the host, whatever device or graph `value` belongs to."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
@@ -37,7 +37,7 @@ class Columns:
     """One named column per leaf: "obs/image", "prev_action", "reward", "extras/deter", ..."""
 
     def __init__(
-        self, obs_space: Any, action_space: Any, extras: Mapping[str, Any] | None = None
+        self, obs_space: object, action_space: object, extras: Mapping[str, object] | None = None
     ) -> None:
         self.obs = Schema(obs_space, "obs")
         self.action = Schema(action_space, "prev_action", images=False)
@@ -65,20 +65,15 @@ class Columns:
     def row_bytes(self) -> int:
         return sum(math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in self.specs.values())
 
-    def flatten(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Unchecked values by column."""
-        values = {name: row[name] for name in ("reward", *FLAGS)}
-        values.update(self.leaves(self.obs, row["obs"]))
-        values.update(self.leaves(self.action, row["prev_action"]))
-        if row.get("extras") is not None:
-            values.update(self.flatten_extras(row["extras"]))
-        return values
+    @property
+    def extra_names(self) -> list[str]:
+        return [self.extras.label(key) for key in self.extras.leaves] if self.extras else []
 
     @staticmethod
-    def leaves(schema: Schema, value: Any) -> dict[str, Any]:
+    def leaves(schema: Schema, value: object) -> dict[str, object]:
         return {schema.label(key): leaf for key, leaf in schema.flatten(value).items()}
 
-    def flatten_extras(self, extras: Mapping[str, Any]) -> dict[str, Any]:
+    def flatten_extras(self, extras: object) -> dict[str, object]:
         declared = list(self.extras.leaves) if self.extras else []
         if not isinstance(extras, Mapping):
             raise ValueError(f"`extras` must be a dict by name; got {type(extras).__name__}.")
@@ -89,7 +84,7 @@ class Columns:
             )
         return {f"extras/{name}": value for name, value in extras.items()}
 
-    def nest(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def nest(self, values: Mapping[str, object]) -> dict[str, Any]:
         """Values by column, nested as the spaces are. Other entries pass through."""
         row, rest = {}, dict(values)
         for schema in (self.obs, self.action, self.extras):
@@ -104,7 +99,7 @@ class Columns:
         fill = self._choices[name][0] if name in self._choices else 0
         return np.full((count, *spec.shape), fill, spec.dtype)
 
-    def check_rows(self, values: Mapping[str, Any], count: int) -> Rows:
+    def check_rows(self, values: Mapping[str, object], count: int) -> Rows:
         """`count` whole rows in the stored dtypes. Extras that were left out are blank."""
         rows = {"is_first": self.check("is_first", values["is_first"], (count,))}
         for name in self.specs:
@@ -117,10 +112,13 @@ class Columns:
         return rows
 
     def check(
-        self, name: str, value: Any, lead: tuple[int, ...], unused: np.ndarray | None = None
+        self, name: str, value: object, lead: tuple[int, ...], unused: np.ndarray | None = None
     ) -> np.ndarray:
         """`value` in the column's dtype. Rows marked `unused` need only have the right shape."""
-        spec, array = self.specs[name], as_array(value, name)
+        spec = self.specs[name]
+        if (quick := _finite_floats(value, spec, lead)) is not None:
+            return quick
+        array = as_array(value, name)
         converts = array.dtype != spec.dtype
         if array.shape != lead + spec.shape or converts:
             if name not in FLAGS:  # which may also come as numbers
@@ -137,21 +135,35 @@ class Columns:
                 if found.size:
                     raise ValueError(f"{name} must {wanted}, got {found[0]}.")
 
-        if name == "reward":
-            refuse(~np.isfinite(array), "be finite")
-        elif array.dtype.kind == "f":
-            refuse(np.isnan(array), "hold numbers (np.nan_to_num fills gaps)")
+        if gaps := array.dtype.kind == "f" and not np.isfinite(array).all():
+            wanted = "be finite" if name == "reward" else "hold numbers that are finite"
+            refuse(~np.isfinite(array), f"{wanted} (clip them, and fill gaps with np.nan_to_num)")
         if isinstance(spec, Discrete) and (converts or spec.dtype != "bool"):
             low, high = self._choices[name]
             if np.count_nonzero(outside := (array < low) | (array > high)):
                 refuse(outside, f"be from {low} to {high}")
-        if not converts:
+        if not converts and not gaps:
             return array
         with np.errstate(all="ignore"):
             stored = array.astype(spec.dtype)
-        lost = np.isinf(stored) != np.isinf(array) if stored.dtype.kind == "f" else stored != array
+        lost = ~np.isfinite(stored) if stored.dtype.kind == "f" else stored != array
         refuse(lost, f"fit its dtype, {spec.dtype}")
+        if unused is not None:
+            stored[lost] = 0  # not even a placeholder is stored as NaN
         return stored
+
+
+def _finite_floats(value: object, spec: Spec, lead: tuple[int, ...]) -> np.ndarray | None:
+    """A float tensor in a float column's dtype, or None if it needs the full check.
+
+    Latent states are large, so they are cast and checked on their own device, in one pass each.
+    """
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
+        return None
+    if value.shape != lead + spec.shape or spec.dtype not in ("float16", "float32", "float64"):
+        return None
+    stored = value.detach().to(torch_dtype(spec))
+    return stored.numpy(force=True) if torch.stack(stored.aminmax()).isfinite().all() else None
 
 
 def _choices(spec: Discrete) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,10 @@ from worldnets.spaces.batch import Batch
 
 
 class Batches(IterableDataset):
-    """The results of `draw(rng)`: `count` of them over all workers, or without end."""
+    """The results of `draw(rng)`: `count` of them over all workers, or without end.
+
+    `stateful` draws depend on earlier ones, and so cannot be split among workers.
+    """
 
     def __init__(
         self,
@@ -20,13 +23,20 @@ class Batches(IterableDataset):
         ring: Ring,
         rng: np.random.Generator,
         count: int | None,
+        stateful: bool,
     ) -> None:
         self._draw, self._ring, self._rng, self._count = draw, ring, rng, count
+        self._stateful = stateful
         ring.publish()
 
     def __iter__(self) -> Iterator[Batch]:
         rng, first, stride, warned = self._rng, 0, 1, False
         if worker := get_worker_info():  # each holds a copy of one generator, so they must part
+            if self._stateful:
+                raise ValueError(
+                    "Each DataLoader worker would have its own copy of the replay's online queue "
+                    "and priorities. Use num_workers=0 with `online` or `prioritized`."
+                )
             rng = np.random.default_rng([worker.seed, int(rng.integers(2**63))])
             first, stride = worker.id, worker.num_workers
         for _ in itertools.islice(itertools.count(), first, self._count, stride):

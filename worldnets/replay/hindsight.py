@@ -10,12 +10,12 @@ from worldnets._files import PathLike
 from worldnets.replay.archive import Reader
 from worldnets.replay.columns import Rows, as_array, positive
 from worldnets.replay.goals import STRATEGIES, goal_rows
-from worldnets.replay.ring import pick
+from worldnets.replay.ring import TooFewRows, pick
 from worldnets.replay.sequences import SequenceReplay
 from worldnets.spaces import Schema, Vector
 from worldnets.spaces.values import Device
 
-GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], Any]
+GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], object]
 _ACHIEVED, _DESIRED = "obs/achieved_goal", "obs/desired_goal"
 
 
@@ -49,8 +49,8 @@ class HindsightReplay(SequenceReplay):
 
     def __init__(
         self,
-        obs_space: Any,
-        action_space: Any,
+        obs_space: object,
+        action_space: object,
         capacity: int,
         num_envs: int = 1,
         directory: PathLike | None = None,
@@ -60,7 +60,9 @@ class HindsightReplay(SequenceReplay):
         compute_terminated: GoalFunction | None = None,
         strategy: str = "future",
         relabel_prob: float = 0.8,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, object] | None = None,
+        online: bool = False,
+        prioritized: bool = False,
     ) -> None:
         _check_settings(strategy, relabel_prob)
         if not callable(compute_reward) or not callable(compute_terminated or compute_reward):
@@ -82,7 +84,7 @@ class HindsightReplay(SequenceReplay):
                 f"{desired.dtype}. Give both the same dtype."
             )
         arguments = obs_space, action_space, capacity, num_envs, directory, seed
-        super().__init__(*arguments, extras=extras)
+        super().__init__(*arguments, extras=extras, online=online, prioritized=prioritized)
         self._functions = {"compute_reward": compute_reward}
         if compute_terminated is not None:
             self._functions["compute_terminated"] = compute_terminated
@@ -124,7 +126,7 @@ class HindsightReplay(SequenceReplay):
         return ring.data[_ACHIEVED].take(ring.slots(lanes, steps), 0), steps * ring.lanes + lanes
 
     def _call(self, name: str, rows: Rows, goals: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        info = {k[len("extras/") :]: v[mask] for k, v in rows.items() if k.startswith("extras/")}
+        info = {k.removeprefix("extras/"): rows[k][mask] for k in self._columns.extra_names}
         label, count = f"The result of {name}", int(mask.sum())
         result = as_array(self._functions[name](rows[_ACHIEVED][mask], goals[mask], info), label)
         if result.shape not in ((count,), (count, 1)) or not np.isfinite(result).all():
@@ -141,7 +143,8 @@ class HindsightReplay(SequenceReplay):
         reached = chosen & ~rows["is_first"]
         if not reached.any():
             return
-        rows["reward"][reached] = self._call("compute_reward", rows, rows[_DESIRED], reached)
+        rewards = self._call("compute_reward", rows, rows[_DESIRED], reached)
+        rows["reward"][reached] = self._columns.check("reward", rewards, rewards.shape)
         if "compute_terminated" in self._functions:
             # An end that the recorded goal does not explain, such as a fall, is still an end.
             if (ended := reached & rows["is_terminal"]).any():
@@ -159,8 +162,9 @@ class HindsightReplay(SequenceReplay):
         rng: np.random.Generator,
         start: np.ndarray,
         stop: np.ndarray,
+        first_extras: bool,
     ) -> tuple[Rows, np.ndarray]:
-        rows, oldest = super()._windows(lanes, steps, rng, start, stop)
+        rows, oldest = super()._windows(lanes, steps, rng, start, stop, False)  # `info` needs all
         closed = rows["is_last"] | rows["is_terminal"]
         closed[:, :-1] |= rows["is_first"][:, 1:]
         closed[:, -1] = True
@@ -177,6 +181,8 @@ class HindsightReplay(SequenceReplay):
             rows["is_first"][opens, t + 1], rows["reward"][opens, t + 1] = True, 0
             rows["is_terminal"][opens, t + 1] = False
             rows["is_last"][opens, t + 1] = recorded["is_last"][opens, t + 1]
+        if first_extras:
+            rows |= {name: rows[name][:, :1].copy() for name in self._columns.extra_names}
         return rows, np.concatenate([oldest, sources])
 
     def sample_transitions(self, batch_size: int, *, device: Device = None) -> dict[str, Any]:
@@ -187,7 +193,7 @@ class HindsightReplay(SequenceReplay):
             `index` and any `extras` of the row that `next_obs` is in.
         """
         draw = functools.partial(self._transitions, positive(batch_size, "batch_size"))
-        rows = self._consistent(draw)
+        rows = self._ring.consistent(draw)
         before = {k[len("before/") :]: rows.pop(k) for k in list(rows) if k.startswith("before/")}
         batch = self._tensors(rows, device)
         batch["next_obs"], batch["action"] = batch["obs"], batch.pop("prev_action")
@@ -228,10 +234,10 @@ class HindsightReplay(SequenceReplay):
                 return found[:count]
         found = valid(self._envs.repeat(choices), np.concatenate([*map(np.arange, choices)]))
         if not len(found):
-            raise ValueError("Cannot sample transitions: add two rows of one episode first.")
+            raise TooFewRows("Cannot sample transitions: add two rows of one episode first.")
         return self._rng.choice(found, count)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         settings = {"strategy": self._strategy, "relabel_prob": self._relabel_prob}
         return {"hindsight": settings | {"terminates": "compute_terminated" in self._functions}}
 
@@ -245,10 +251,13 @@ class HindsightReplay(SequenceReplay):
         compute_terminated: GoalFunction | None = None,
         strategy: str | None = None,
         relabel_prob: float | None = None,
+        capacity: int | None = None,
+        online: bool | None = None,
+        prioritized: bool | None = None,
     ) -> "HindsightReplay":
         """Read a save of either replay. A file holds no code, so the functions are passed again.
 
-        `strategy` and `relabel_prob` are as saved unless given.
+        The other settings are as saved unless given.
         """
 
         def options(reader: Reader) -> dict[str, Any]:
@@ -265,4 +274,4 @@ class HindsightReplay(SequenceReplay):
                 "relabel_prob": saved["relabel_prob"] if relabel_prob is None else relabel_prob,
             }
 
-        return cls._load(path, directory, options)
+        return cls._load(path, directory, capacity, online, prioritized, options)

@@ -1,5 +1,6 @@
 """Turn the results of a Gymnasium environment into aligned rows."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,17 +8,32 @@ import numpy as np
 
 from worldnets.replay.columns import Columns, Rows, as_array
 from worldnets.replay.sequences import SequenceReplay
+from worldnets.replay.simulator import DISABLED, NEXT_STEP, SAME_STEP, Environment, Simulator
 from worldnets.spaces import Schema
 
 
-def _autoreset_mode(env: Any) -> str:
-    # The attribute comes first: vector environments of one class can share one metadata dict.
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
-    mode = getattr(mode, "value", mode)
-    if mode not in ("NextStep", "SameStep", "Disabled"):
-        raise ValueError(f"Expected a gymnasium.vector.AutoresetMode; the env has {mode!r}.")
-    return mode
+def _columns(
+    simulator: Simulator, replay: SequenceReplay | None, obs_space: object, action_space: object
+) -> Columns:
+    """What is recorded: the replay's spaces, else those given, else the environment's."""
+    if replay is not None:
+        for space, held in (obs_space, replay.obs_space), (action_space, replay.action_space):
+            if space is not None and Schema(space, images=held.name == "obs") != held:
+                raise ValueError(
+                    f"The replay holds {held}, not {space}. Leave the spaces out: with a replay, "
+                    "its own are recorded."
+                )
+        return replay._columns
+    if obs_space is None:
+        obs_space = simulator.space("observation_space")
+    if action_space is None:
+        action_space = simulator.space("action_space")
+    try:  # rows only pass through, so no layout has to be inferred, or stated
+        return Columns(Schema(obs_space, images=False), action_space)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Recorder takes the spaces to record as `obs_space=` and `action_space=`."
+        ) from None
 
 
 class Recorder:
@@ -25,11 +41,16 @@ class Recorder:
 
     Finished episodes restart by themselves under any autoreset mode. `obs`, `prev_action` and
     `is_first` are the newest row as NumPy arrays `(num_envs, ...)`, ready for `model.step`; a
-    single environment counts as one of one.
+    single environment counts as one of one. A simulator that gives tensors gets its actions as
+    tensors on the same device.
 
     Args:
         env: The environment. Only the recorder should step or reset it.
         replay: Where rows go. None keeps only the newest, as for evaluation.
+        obs_space, action_space: Of one environment, for use without a replay. Keys that
+            `obs_space` lacks, such as text, are not recorded. By default the environment's.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", or Gymnasium's `AutoresetMode`, in
+            place of what a batched environment declares.
 
     Example::
 
@@ -40,25 +61,26 @@ class Recorder:
             _, reward, terminated, truncated, _ = recorder.step(policy(state))
     """
 
-    def __init__(self, env: Any, replay: SequenceReplay | None = None) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        replay: SequenceReplay | None = None,
+        *,
+        obs_space: object = None,
+        action_space: object = None,
+        autoreset_mode: object = None,
+    ) -> None:
         self.env, self.replay = env, replay
-        self._vector = hasattr(env, "single_action_space") and hasattr(env, "num_envs")
-        self.num_envs: int = env.num_envs if self._vector else 1
-        self._mode = _autoreset_mode(env) if self._vector else "Disabled"
-        self._rows: Rows | None = None
-        self._added = 0
-        if replay is None:
-            prefix = "single_" if self._vector else ""
-            # Rows only pass through, so no layout has to be inferred, or stated.
-            obs_space = Schema(getattr(env, f"{prefix}observation_space"), images=False)
-            self._columns = Columns(obs_space, getattr(env, f"{prefix}action_space"))
-        elif replay.num_envs != self.num_envs:
+        self._simulator = Simulator(env, autoreset_mode)
+        self.num_envs = self._simulator.num_envs
+        if replay is not None and replay.num_envs != self.num_envs:
             raise ValueError(
                 f"The replay has num_envs={replay.num_envs}, but there are {self.num_envs} "
                 f"environments. Build it with num_envs={self.num_envs}."
             )
-        else:
-            self._columns = replay._columns
+        self._columns = _columns(self._simulator, replay, obs_space, action_space)
+        self._rows: Rows | None = None
+        self._added, self._has_warned = 0, False
 
     @property
     def obs(self) -> Any:
@@ -73,9 +95,9 @@ class Recorder:
     @property
     def is_first(self) -> np.ndarray:
         """Whether `obs` starts an episode."""
-        return self._newest("is_first")
+        return self._started()["is_first"].copy()
 
-    def _newest(self, field: str) -> Any:
+    def _newest(self, field: str) -> object:
         rows = {k: v.copy() for k, v in self._started().items() if k.startswith(field)}
         return self._columns.nest(rows)[field]
 
@@ -84,15 +106,17 @@ class Recorder:
             raise RuntimeError("Call recorder.reset() first, and again after a step has failed.")
         return self._rows
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: object = None, options: Mapping[str, object] | None = None
+    ) -> tuple[Any, ...]:
         """Start new episodes everywhere, and return what `env.reset` does.
 
         Episodes that the replay holds unfinished, as after a `load`, end as if truncated.
         """
-        if options and "reset_mask" in options:
-            raise ValueError("recorder.reset() resets every environment; leave out `reset_mask`.")
+        for name in {"reset_mask", "env_idx"} & set(options or ()):
+            raise ValueError(f"recorder.reset() resets every environment; leave out `{name}`.")
         self._rows = None
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = self._simulator.reset(seed, options)
         rows = self._first_rows(obs)
         if self.replay is not None:
             self.replay.end_episodes()
@@ -100,14 +124,16 @@ class Recorder:
         self._rows = rows
         return obs, info
 
-    def step(self, action: Any, *, extras: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
+    def step(
+        self, action: object, *, extras: Mapping[str, object] | None = None
+    ) -> tuple[Any, ...]:
         """Take `action`, record the outcome, and return what `env.step` does.
 
         Args:
             action: Arrays or tensors `(num_envs, ...)`; a single environment's may lack that axis.
             extras: Stored with the row that the action leads to, `(num_envs, ...)`.
         """
-        columns, before = self._columns, self._started()
+        columns, simulator, before = self._columns, self._simulator, self._started()
         if self.replay is not None and self.replay.total_added != self._added:
             raise RuntimeError(
                 "Other rows were added to the replay in the middle of this recorder's episodes. "
@@ -116,76 +142,96 @@ class Recorder:
         actions = self._actions(action)
         given = columns.flatten_extras(extras) if extras is not None else {}
         values = {k: columns.check(k, v, (self.num_envs,)) for k, v in given.items()} | actions
-        sent = {k: v.copy() if self._vector else v.copy()[0] for k, v in actions.items()}
+        sent = {name: simulator.send(value) for name, value in actions.items()}
 
         self._rows = None  # a step that fails from here on leaves a gap, which only a reset mends
-        result = self.env.step(columns.nest(sent)["prev_action"])
-        obs, reward, terminated, truncated, info = result
-        reward, terminated, truncated = (
-            as_array(value, "The result of env.step").reshape(-1)
-            for value in (reward, terminated, truncated)
-        )
-        done = np.logical_or(terminated, truncated)
-        values.update(self._observed(obs), reward=reward, is_last=done, is_terminal=terminated)
-        values["is_first"] = np.zeros(self.num_envs, bool)
-        rows = self._checked(values)
+        result = simulator.step(columns.nest(sent)["prev_action"])
+        obs, *outcome, info = result
+        reward, terminated, truncated = map(self._per_env, outcome)
+        done = columns.check("is_last", truncated, (self.num_envs,)) | (terminated != 0)
+        flags = {"is_first": np.zeros_like(done), "is_last": done, "is_terminal": terminated}
+        rows = self._checked({**values, **self._observed(obs), **flags, "reward": reward})
 
-        if self._mode == "NextStep" and before["is_last"].any():
+        stored = np.ones_like(done)
+        if simulator.mode == NEXT_STEP and before["is_last"].any():
             # These environments ignored their action, and were reset instead.
             rows = _merge(before["is_last"], self._first_rows(obs), rows)
-        elif self._mode == "SameStep" and done.any():
-            self._use_final_obs(rows, done, info)
-        if self._mode == "NextStep" and ("final_obs" in info or "final_observation" in info):
-            raise ValueError(
-                "The environment resets in the same step, but does not say so. Set its "
-                "metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.SAME_STEP."
-            )
-        self._store(rows)
+        elif simulator.mode == SAME_STEP and done.any():
+            if (final := simulator.final_obs(info)) is not None:
+                self._use_final_obs(rows, done, final)
+            else:
+                stored = self._do_without_final_obs(rows, before)
+        self._store(rows, stored)
 
-        if self._mode != "NextStep" and done.any():
-            if self._mode == "Disabled":
-                mask = {"options": {"reset_mask": done.copy()}} if self._vector else {}
-                obs, _ = self.env.reset(**mask)
+        if simulator.mode != NEXT_STEP and done.any():
+            if simulator.mode == DISABLED:
+                obs = simulator.restart(done)
             rows = _merge(done, self._first_rows(obs), rows)
-            self._store(rows, np.flatnonzero(done))
+            self._store(rows, done)
         self._rows = rows
         return result
 
-    def _actions(self, action: Any) -> Rows:
+    def _per_env(self, value: object) -> np.ndarray:
+        """A time limit that wraps a whole batch gives one flag for all of it."""
+        array = as_array(value, "The result of env.step")
+        is_shared = not array.ndim and array.dtype == bool
+        return np.full(self.num_envs, array) if is_shared else array.reshape(-1)
+
+    def _actions(self, action: object) -> Rows:
         columns, actions = self._columns, {}
         for name, leaf in columns.leaves(columns.action, action).items():
             array = as_array(leaf, name)
-            if not self._vector and array.shape == columns.specs[name].shape:
+            if not self._simulator.is_batched and array.shape == columns.specs[name].shape:
                 array = array[None]
             actions[name] = columns.check(name, array, (self.num_envs,))
         return actions
 
-    def _observed(self, obs: Any) -> Rows:
+    def _observed(self, obs: object) -> dict[str, object]:
         leaves = self._columns.leaves(self._columns.obs, obs)
-        return {k: v if self._vector else as_array(v, k)[None] for k, v in leaves.items()}
+        if self._simulator.is_batched:
+            return leaves
+        return {name: as_array(leaf, name)[None] for name, leaf in leaves.items()}
 
-    def _checked(self, values: Rows) -> Rows:
+    def _checked(self, values: Mapping[str, object]) -> Rows:
         # Copied, because an environment may reuse its arrays.
         return {k: v.copy() for k, v in self._columns.check_rows(values, self.num_envs).items()}
 
-    def _first_rows(self, obs: Any) -> Rows:
+    def _first_rows(self, obs: object) -> Rows:
         return self._checked({**self._observed(obs), "is_first": np.ones(self.num_envs, bool)})
 
-    def _use_final_obs(self, rows: Rows, done: np.ndarray, info: Mapping[str, Any]) -> None:
-        if "final_obs" not in info:
-            raise ValueError(
-                "Under same-step autoreset, info['final_obs'] must hold the last observation of "
-                f"each episode; info has {list(info)}."
-            )
-        columns = self._columns
-        for lane in np.flatnonzero(done):
-            for name, leaf in columns.leaves(columns.obs, info["final_obs"][lane]).items():
-                rows[name][lane] = columns.check(name, leaf, ())
+    def _use_final_obs(self, rows: Rows, done: np.ndarray, final: object) -> None:
+        """`final` has an entry for each environment, or is one batch, like an observation."""
+        columns, lanes = self._columns, np.flatnonzero(done)
+        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
+            for lane in lanes:
+                for name, leaf in columns.leaves(columns.obs, final[lane]).items():
+                    rows[name][lane] = columns.check(name, leaf, ())
+            return
+        for name, leaf in self._observed(final).items():
+            rows[name][lanes] = columns.check(name, leaf, done.shape, unused=~done)[lanes]
 
-    def _store(self, rows: Rows, lanes: np.ndarray | None = None) -> None:
+    def _do_without_final_obs(self, rows: Rows, before: Rows) -> np.ndarray:
+        """Mend the rows whose observation is already the next episode's; say which to store."""
+        if not self._has_warned and self.replay is not None:
+            self._has_warned = True
+            warnings.warn(
+                "The environment resets in the same step, but info has no 'final_obs' (in Isaac "
+                "Lab, set cfg.compute_final_obs). So a step that hits the time limit is not "
+                "recorded, and a true end repeats the observation before it, to keep its reward.",
+                stacklevel=3,
+            )
+        for name in map(self._columns.obs.label, self._columns.obs.leaves):
+            rows[name][rows["is_terminal"]] = before[name][rows["is_terminal"]]
+        dropped = rows["is_last"] & ~rows["is_terminal"]
         if self.replay is not None:
-            chosen = rows if lanes is None else {k: v[lanes] for k, v in rows.items()}
-            self.replay._append(np.arange(self.num_envs) if lanes is None else lanes, chosen)
+            self.replay.end_episodes(np.flatnonzero(dropped))
+        return ~dropped
+
+    def _store(self, rows: Rows, mask: np.ndarray | None = None) -> None:
+        if self.replay is not None:
+            lanes = np.arange(self.num_envs) if mask is None else np.flatnonzero(mask)
+            is_all = len(lanes) == self.num_envs
+            self.replay._append(lanes, rows if is_all else {k: v[lanes] for k, v in rows.items()})
             self._added = self.replay.total_added
 
 

@@ -2,8 +2,11 @@
 
 import math
 import mmap
+import os
 import threading
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -17,6 +20,15 @@ from worldnets.spaces.specs import Spec
 
 _ALIGN = 64
 _PARALLEL_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 22
+_PATIENCE = 200  # waits of 5 ms for another process to finish its write
+
+# Given each lane's `start` and `stop`: some rows, and the oldest indices that were read for them.
+Draw = Callable[[np.ndarray, np.ndarray], tuple[Rows, np.ndarray]]
+
+
+class TooFewRows(ValueError):
+    """A draw found too little, which during a write to a full lane is true only for a moment."""
 
 
 class Ring:
@@ -37,6 +49,7 @@ class Ring:
             self._offsets[name] = offset = self._nbytes + -self._nbytes % _ALIGN
             row_bytes = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
             self._nbytes = offset + lanes * size * row_bytes
+        self._owner = os.getpid()  # the one process in which `lock` holds off the writer
         block, self.path = allocate(self._nbytes, directory)
         self._attach(block)
 
@@ -50,7 +63,7 @@ class Ring:
             for name, s in self.specs.items()
         }
 
-    def slots(self, lanes: Any, steps: Any) -> np.ndarray:
+    def slots(self, lanes: np.ndarray | int, steps: np.ndarray) -> np.ndarray:
         return lanes * self.size + steps % self.size
 
     def spans(self, lane: int) -> list[slice]:
@@ -59,6 +72,58 @@ class Ring:
         end = first + int(self.stop[lane] - self.start[lane])
         runs = [(first, min(end, self.size)), (0, end - self.size)]
         return [slice(base + a, base + b) for a, b in runs if b > a]
+
+    def blocks(self, name: str, lane: int) -> Iterator[np.ndarray]:
+        """Views of a lane's rows of one column, oldest first, a few megabytes at a time."""
+        column = self.data[name]
+        size = max(1, _BLOCK_BYTES // column.strides[0])
+        for span in self.spans(lane):
+            yield from (column[span][i : i + size] for i in range(0, span.stop - span.start, size))
+
+    def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
+        """The slots of the rows still held that a flat `index` names, and where it names each last.
+
+        The second is a slice if that is every place, so that selecting by it copies nothing.
+        """
+        unique, from_end = np.unique(index[::-1].astype(np.int64), return_index=True)
+        steps, lanes = np.divmod(unique, self.lanes)
+        if (unknown := (steps < 0) | (steps >= self.stop[lanes])).any():
+            raise ValueError(
+                f"`index` has {unique[unknown][0]}, which names no row of this replay. Pass the "
+                "`index` of one of its own samples."
+            )
+        live = np.sort(len(index) - 1 - from_end[steps >= self.start[lanes]])
+        steps, lanes = np.divmod(index[live].astype(np.int64), self.lanes)
+        return self.slots(lanes, steps), slice(None) if len(live) == len(index) else live
+
+    def consistent(self, draw: Draw) -> Rows:
+        """The rows of a draw during which none of them was overwritten.
+
+        The first try takes no lock. A second does, since a fast writer could spoil every try.
+        """
+        is_owner, waits, tried = self._owner == os.getpid(), 0, False
+        while True:
+            locked, tried = tried and is_owner, True
+            with self.lock if locked else nullcontext():
+                stop = self.stop.copy()
+                try:
+                    rows, oldest = draw(self.start.copy(), stop)
+                except TooFewRows as error:
+                    if locked or waits == _PATIENCE:
+                        raise ValueError(*error.args) from None
+                    waits += 1
+                    time.sleep(0 if is_owner else 0.005)
+                    continue
+                steps, lanes = np.divmod(oldest, self.lanes)
+                if (steps >= self.start[lanes]).all():
+                    return rows
+
+    def holds(self, length: int) -> bool:
+        """Whether some lane has `length` rows, once a write that is under way has ended."""
+        if (self.stop - self.start).max() >= length:
+            return True
+        with self.lock if self._owner == os.getpid() else nullcontext():
+            return bool((self.stop - self.start).max() >= length)
 
     def write(self, lanes: np.ndarray, steps: np.ndarray, rows: Rows) -> None:
         """Fill the steps `(E, K)` that come next in `lanes` `(E,)`; `commit` makes them visible."""
@@ -84,7 +149,7 @@ class Ring:
         """Copies of these rows, each shaped `(*slots.shape, ...)`."""
         return {name: _gather(self.data[name], slots) for name in names}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = {k: v for k, v in vars(self).items() if k not in ("lock", "start", "stop", "data")}
         if get_spawning_popen() is None:
             state["_published"] = None
@@ -102,6 +167,7 @@ class Ring:
             with open(self.path, "rb+") as file:
                 self._attach(mmap.mmap(file.fileno(), self._nbytes))
             return
+        self._owner = os.getpid()
         self._attach(allocate(self._nbytes, None)[0])
         self.start[:], self.stop[:], rows = held
         for name, span, value in rows:

@@ -2,27 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
+from typing_extensions import Self
 
 from worldnets._files import PathLike, user_path
 from worldnets.replay import archive, windows
-from worldnets.replay.columns import Columns, Rows, as_array, positive
+from worldnets.replay.columns import Rows, as_array, positive
 from worldnets.replay.dataset import Batches
-from worldnets.replay.ring import Ring
-from worldnets.spaces import Schema
+from worldnets.replay.store import RowStore, sampler_specs
 from worldnets.spaces.batch import Batch
-from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import Device
 
-Replay = TypeVar("Replay", bound="SequenceReplay")
 
-
-class SequenceReplay:
-    """A preallocated ring of rows, from which windows are drawn uniformly.
+class SequenceReplay(RowStore):
+    """A preallocated ring of rows, from which windows are drawn, by default uniformly.
 
     Row `t` holds observation `t` with the action and reward that led to it. A window stays in one
     environment and may span episodes, which `is_first` separates.
@@ -35,6 +32,9 @@ class SequenceReplay:
             Only `save` outlasts the process.
         seed: Of the replay's own generator.
         extras: Specs of further per-row fields by name, such as latent states; see `update`.
+        online: Each environment queues its successive windows, which do not overlap. A batch takes
+            those first, oldest first, so that every row is soon trained on, as in DreamerV3.
+        prioritized: Windows are drawn by Curious Replay's rule; see `update_priorities`.
 
     >>> from worldnets.spaces import Discrete, Vector
     >>> replay = SequenceReplay(Vector((3,)), Discrete(2), capacity=100, seed=0)
@@ -45,146 +45,35 @@ class SequenceReplay:
     torch.Size([2, 4, 3])
     """
 
-    _bookkeeping: Mapping[str, Spec] = {}  # columns that are derived, and so never saved
-
-    def __init__(
-        self,
-        obs_space: Any,
-        action_space: Any,
-        capacity: int,
-        num_envs: int = 1,
-        directory: PathLike | None = None,
-        seed: int | None = None,
-        *,
-        extras: Mapping[str, Any] | None = None,
-    ) -> None:
-        capacity, num_envs = positive(capacity, "capacity"), positive(num_envs, "num_envs")
-        if capacity < num_envs:
-            raise ValueError(
-                f"`capacity` counts rows over all environments, so it must be at least "
-                f"num_envs={num_envs}; got {capacity}."
-            )
-        self._columns = Columns(obs_space, action_space, extras)
-        self._rng = np.random.default_rng(seed)
-        self._envs = np.arange(num_envs)
-        specs = {**self._columns.specs, **self._bookkeeping}
-        self._ring = Ring(specs, num_envs, capacity // num_envs, directory)
-
-    @classmethod
-    def required_bytes(
-        cls,
-        obs_space: Any,
-        action_space: Any,
-        capacity: int,
-        *,
-        extras: Mapping[str, Any] | None = None,
-    ) -> int:
-        """The size of a full replay, without allocating it."""
-        row = Columns(obs_space, action_space, extras).row_bytes
-        row += sum(np.dtype(spec.dtype).itemsize for spec in cls._bookkeeping.values())
-        return positive(capacity, "capacity") * row
-
-    @property
-    def obs_space(self) -> Schema:
-        return self._columns.obs
-
-    @property
-    def action_space(self) -> Schema:
-        return self._columns.action
-
-    @property
-    def num_envs(self) -> int:
-        return self._ring.lanes
-
-    @property
-    def capacity(self) -> int:
-        return self._ring.lanes * self._ring.size
-
-    @property
-    def nbytes(self) -> int:
-        """The size when full."""
-        return sum(column.nbytes for column in self._ring.data.values())
-
-    @property
-    def total_added(self) -> int:
-        """Rows ever added, including those since overwritten. `len` counts the rows held."""
-        return int(self._ring.stop.sum())
-
-    def __len__(self) -> int:
-        return int((self._ring.stop - self._ring.start).sum())
-
-    def __repr__(self) -> str:
-        held = f"{len(self):,} of {self.capacity:,} rows"
-        return f"{type(self).__name__}({held}, num_envs={self.num_envs}, nbytes={self.nbytes:,})"
-
-    def add(
-        self,
-        *,
-        obs: Any,
-        prev_action: Any,
-        reward: Any,
-        is_first: Any,
-        is_last: Any,
-        is_terminal: Any,
-        extras: Mapping[str, Any] | None = None,
-        envs: Any = None,
-    ) -> None:
-        """Append one row per environment, or per index in `envs`. Values are `(num_envs, ...)`.
-
-        Everything is checked first: a rejected call changes nothing.
-        """
-        lanes = self._lanes(envs)
-        row = {"obs": obs, "prev_action": prev_action, "reward": reward, "extras": extras}
-        row.update(is_first=is_first, is_last=is_last, is_terminal=is_terminal)
-        self._append(lanes, self._columns.check_rows(self._columns.flatten(row), len(lanes)))
-
-    def _lanes(self, envs: Any) -> np.ndarray:
-        if envs is None:
-            return self._envs
-        lanes = as_array(envs, "`envs`")
-        valid = lanes.ndim == 1 and (lanes.dtype.kind in "iu" or not lanes.size)
-        if not valid or len(set(lanes.tolist()) & set(range(self.num_envs))) != len(lanes):
-            raise ValueError(
-                f"`envs` must list distinct integers from 0 to {self.num_envs - 1}; got {envs!r}."
-            )
-        return lanes.astype(np.int64)
-
-    def _append(self, lanes: np.ndarray, rows: Rows, count: int = 1) -> None:
-        """Store checked rows: `count` per lane, at most a lane's size, one lane after another."""
-        ring = self._ring
-        with ring.lock:
-            steps = ring.stop[lanes, None] + np.arange(count)
-            ring.write(lanes, steps, rows)
-            self._track(lanes, steps)
-            ring.commit(lanes, steps)
-
-    def _track(self, lanes: np.ndarray, steps: np.ndarray) -> None:
-        """Bring `_bookkeeping` up to date with the new rows at `steps` `(E, K)`."""
-
-    def end_episodes(self, envs: Any = None) -> None:
-        """Set `is_last` on each environment's newest row, as for an episode that is abandoned."""
-        ring, lanes = self._ring, self._lanes(envs)
-        with ring.lock:
-            lanes = lanes[ring.stop[lanes] > ring.start[lanes]]
-            ring.data["is_last"][ring.slots(lanes, ring.stop[lanes] - 1)] = True
-
     def can_sample(self, length: int) -> bool:
         """Whether some environment holds `length` rows."""
-        return bool((self._ring.stop - self._ring.start).max() >= positive(length, "length"))
+        return self._ring.holds(positive(length, "length"))
 
     def sample(
-        self, batch_size: int, length: int, *, device: Device = None, within_episode: bool = False
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        device: Device = None,
+        within_episode: bool = False,
+        first_extras: bool = False,
     ) -> Batch:
         """Draw windows, with replacement, as tensors `(batch_size, length, ...)` of their own.
 
-        With `within_episode`, the draw is uniform over the windows that stay inside one episode.
+        Args:
+            within_episode: Draw uniformly among the windows that stay inside one episode. The
+                online queue and the priorities then play no part.
+            first_extras: Give only each window's first row of the extras, `(batch_size, 1, ...)`,
+                which is all that a stored state is needed for.
 
         Returns:
             `obs`, `prev_action`, `reward`, `is_first`, `is_last` and `is_terminal` as they were
             added; `index`, which names each row for `update`; and `extras`, if there are any.
         """
         sizes = positive(batch_size, "batch_size"), positive(length, "length")
-        return self._batch(*sizes, device, self._rng, within_episode)
+        if within_episode:
+            return self._batch(*sizes, device, self._rng, True, first_extras)
+        return self._next_batch(*sizes, device, self._rng, first_extras=first_extras)
 
     def _batch(
         self,
@@ -193,14 +82,40 @@ class SequenceReplay:
         device: Device,
         rng: np.random.Generator,
         within_episode: bool = False,
+        first_extras: bool = False,
     ) -> Batch:
+        """A uniform draw, which changes nothing but `rng`."""
         choose = windows.within_episodes if within_episode else windows.anywhere
 
         def draw(start: np.ndarray, stop: np.ndarray) -> tuple[Rows, np.ndarray]:
             lanes, firsts = choose(self._ring, start, stop, count, length, rng)
-            return self._windows(lanes, firsts[:, None] + np.arange(length), rng, start, stop)
+            steps = firsts[:, None] + np.arange(length)
+            return self._windows(lanes, steps, rng, start, stop, first_extras)
 
-        return self._tensors(self._consistent(draw), device)
+        return self._tensors(self._ring.consistent(draw), device)
+
+    def _next_batch(
+        self, count: int, length: int, device: Device, rng: np.random.Generator, first_extras: bool
+    ) -> Batch:
+        """What the queue holds, filled up by priority or uniformly."""
+        if not (self.online or self.prioritized):
+            return self._batch(count, length, device, rng, False, first_extras)
+
+        def draw(start: np.ndarray, stop: np.ndarray) -> tuple[Rows, np.ndarray]:
+            windows.choices(self._ring, start, stop, length)
+            parts = [self._queue.pop(count, length)] if self._queue else []
+            rest = count - sum(len(lanes) for lanes, _ in parts)
+            if self._priorities:
+                parts.append(self._priorities.draw(rest, length, rng))
+            else:
+                parts.append(windows.anywhere(self._ring, start, stop, rest, length, rng))
+            lanes, firsts = np.concatenate(parts, 1)
+            steps = firsts[:, None] + np.arange(length)
+            return self._windows(lanes, steps, rng, start, stop, first_extras)
+
+        with self._ring.lock:
+            rows = self._ring.consistent(draw)
+        return self._tensors(rows, device)
 
     def _windows(
         self,
@@ -209,19 +124,21 @@ class SequenceReplay:
         rng: np.random.Generator,
         start: np.ndarray,
         stop: np.ndarray,
+        first_extras: bool,
     ) -> tuple[Rows, np.ndarray]:
         """The rows at `steps` `(B, T)` of `lanes` `(B,)`, and the oldest indices that were read."""
-        ring = self._ring
-        rows = ring.read(self._columns.specs, ring.slots(lanes[:, None], steps))
+        ring, slots = self._ring, self._ring.slots(lanes[:, None], steps)
+        brief = self._columns.extra_names if first_extras else []
+        rows = ring.read([name for name in self._columns.specs if name not in brief], slots)
+        if brief:
+            rows |= ring.read(brief, slots[:, :1])
         rows["index"] = steps * ring.lanes + lanes[:, None]
         return rows, rows["index"][:, 0]
 
     def _column(self, name: str) -> Iterator[np.ndarray]:
         """Views of all rows held of one column, such as "obs/image", a few megabytes at a time."""
-        ring, column = self._ring, self._ring.data[name]
-        size = max(1, 2**22 // column.strides[0])
-        for span in (span for lane in range(ring.lanes) for span in ring.spans(lane)):
-            yield from (column[span][i : i + size] for i in range(0, span.stop - span.start, size))
+        for lane in range(self.num_envs):
+            yield from self._ring.blocks(name, lane)
 
     def _tensors(self, rows: Rows, device: Device) -> Any:
         tensors = {name: torch.from_numpy(value) for name, value in rows.items()}
@@ -229,86 +146,138 @@ class SequenceReplay:
             tensors = {name: value.to(device) for name, value in tensors.items()}
         return self._columns.nest(tensors)
 
-    def _consistent(self, draw: Callable[[np.ndarray, np.ndarray], tuple[Rows, np.ndarray]]) -> Any:
-        """Draw until no row that was read has meanwhile been overwritten by another thread."""
-        ring = self._ring
-        while True:
-            stop = ring.stop.copy()
-            rows, oldest_read = draw(ring.start.copy(), stop)
-            steps, lanes = np.divmod(oldest_read, ring.lanes)
-            if (steps >= ring.start[lanes]).all():
-                return rows
-
-    def dataset(self, batch_size: int, length: int, batches: int | None = None) -> IterableDataset:
+    def dataset(
+        self,
+        batch_size: int,
+        length: int,
+        batches: int | None = None,
+        *,
+        first_extras: bool = False,
+    ) -> IterableDataset:
         """`batches` samples, or endless ones, for `DataLoader(dataset, batch_size=None)`.
 
         Workers draw different windows. They see rows that are added after they start only if the
-        replay has a `directory`; otherwise, adding while they run gives a warning.
+        replay has a `directory`; otherwise, adding while they run gives a warning. An `online` or
+        `prioritized` replay takes no workers.
         """
         sizes = positive(batch_size, "batch_size"), positive(length, "length")
         count = None if batches is None else positive(batches, "batches")
-        return Batches(functools.partial(self._batch, *sizes, None), self._ring, self._rng, count)
+        draw = functools.partial(self._next_batch, *sizes, None, first_extras=first_extras)
+        return Batches(draw, self._ring, self._rng, count, self.online or self.prioritized)
 
-    def update(self, index: Any, extras: Mapping[str, Any]) -> int:
+    def update(self, index: object, extras: Mapping[str, object]) -> int:
         """Write `extras`, each `(*index.shape, ...)`, to the rows that a sample's `index` names.
 
         Rows that have since been overwritten are skipped. Where a row is named twice, the later
-        value wins. Returns the number of rows written.
+        value wins. A value that is not finite is an error, and nothing is written.
+        Returns the number of rows written.
         """
-        ring, index = self._ring, as_array(index, "`index`")
-        if index.dtype.kind not in "iu":
-            raise ValueError(f"`index` must be a sample's integer `index`; got {index.dtype}.")
+        ring, rows = self._ring, _index(index)
         named = self._columns.flatten_extras(extras)
-        values = {k: self._columns.check(k, v, index.shape) for k, v in named.items()}
-        unique, from_end = np.unique(index.ravel()[::-1].astype(np.int64), return_index=True)
-        steps, lanes = np.divmod(unique, ring.lanes)
+        values = {k: self._columns.check(k, v, rows.shape) for k, v in named.items()}
         with ring.lock:
-            if (unknown := (steps < 0) | (steps >= ring.stop[lanes])).any():
-                raise ValueError(
-                    f"`index` has {unique[unknown][0]}, which names no row of this replay. Pass "
-                    "the `index` of one of its own samples."
-                )
-            live = steps >= ring.start[lanes]
-            slots, sources = ring.slots(lanes[live], steps[live]), index.size - 1 - from_end[live]
+            slots, sources = ring.locate(rows.ravel())
             for name, value in values.items():
                 column = ring.data[name]
-                column[slots] = value.reshape(index.size, *column.shape[1:])[sources]
+                column[slots] = value.reshape(rows.size, *column.shape[1:])[sources]
+        return len(slots)
+
+    def update_priorities(self, index: object, loss: object) -> int:
+        """Count a visit to each row of a sample's `index`, whose model `loss` is also `(B, T)`.
+
+        A row's priority becomes `1e4 * 0.7**visits + (abs(loss) + 0.01)**0.7`; a new row's is 1e5.
+        A window is drawn in proportion to its last row's. Otherwise it works as `update` does.
+        """
+        if self._priorities is None:
+            raise ValueError("This replay has no priorities. Build it with prioritized=True.")
+        rows, losses = _index(index), as_array(loss, "`loss`").astype(np.float64)
+        if losses.shape != rows.shape:
+            raise ValueError(
+                f"`loss` must have the shape of `index`, {rows.shape}; got {losses.shape}. Pass "
+                "each step's loss, not their mean."
+            )
+        if (bad := ~(np.abs(losses) <= np.finfo(np.float32).max)).any():
+            raise ValueError(f"`loss` must be finite, got {losses[bad][0]}. Skip such a batch.")
+        with self._ring.lock:
+            slots, sources = self._ring.locate(rows.ravel())
+            self._priorities.update(slots, losses.ravel()[sources])
         return len(slots)
 
     def save(self, path: PathLike) -> None:
-        """Write the rows, cursors and random state to one file, which replaces `path` whole."""
+        """Write the rows, the cursors and the state of sampling to one file, atomically."""
         with self._ring.lock:
             settings = {"generator": self._rng.bit_generator.state, **self._settings()}
-            archive.write(path, self._columns, self._ring, settings)
+            if self._queue:
+                settings["queue"] = self._queue.cursor.tolist()
+            if self._priorities:
+                settings["prioritized"] = True
+            names = [*self._columns.specs, *sampler_specs(self.online, self.prioritized)]
+            archive.write(path, self._columns, self._ring, names, settings)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {}
 
     @classmethod
-    def load(cls: type[Replay], path: PathLike, directory: PathLike | None = None) -> Replay:
-        """Read a save into memory, or into a working file under `directory`."""
-        return cls._load(path, directory, lambda reader: {})
+    def load(
+        cls,
+        path: PathLike,
+        directory: PathLike | None = None,
+        *,
+        capacity: int | None = None,
+        online: bool | None = None,
+        prioritized: bool | None = None,
+    ) -> Self:
+        """Read a save into memory, or into a working file under `directory`.
+
+        The settings are as saved unless given. A smaller `capacity` keeps each environment's newest
+        rows. A queue that is switched on starts empty, and priorities start as those of new rows.
+        """
+        return cls._load(path, directory, capacity, online, prioritized, lambda reader: {})
 
     @classmethod
     def _load(
-        cls: type[Replay],
+        cls,
         path: PathLike,
         directory: PathLike | None,
+        capacity: int | None,
+        online: bool | None,
+        prioritized: bool | None,
         options: Callable[[archive.Reader], dict[str, Any]],
-    ) -> Replay:
+    ) -> Self:
         with open(user_path(path), "rb") as file:
             saved = archive.Reader(file, path)
-            arguments = saved.obs_space, saved.action_space, saved.capacity, saved.num_envs
+            queued, settings = saved.queue is not None, options(saved)
+            # Only what is on is passed, so that a subclass need not know of these keywords.
+            if queued if online is None else online:
+                settings["online"] = True
+            if saved.prioritized if prioritized is None else prioritized:
+                settings["prioritized"] = True
+            sizes = saved.capacity if capacity is None else capacity, saved.num_envs
+            arguments = saved.obs_space, saved.action_space, *sizes, directory
             try:
-                replay = cls(*arguments, directory, extras=saved.extras, **options(saved))
+                replay = cls(*arguments, extras=saved.extras, **settings)
             except MemoryError as error:
                 raise MemoryError(f"Cannot load {path}. {error}") from None
-            saved.fill(replay._columns, replay._ring)
-        replay._rng = saved.rng
-        replay._retrack()
+            kept = sampler_specs(queued and replay.online, saved.prioritized and replay.prioritized)
+            saved.fill(replay._ring, [*replay._columns.specs, *kept])
+        saved.warn_of_gaps(replay._ring, replay._columns.specs)
+        replay._resume(saved)
         return replay
 
-    def _retrack(self) -> None:
-        ring = self._ring
-        for lane in np.flatnonzero(ring.stop > ring.start) if self._bookkeeping else ():
-            self._track(np.array([lane]), np.arange(ring.start[lane], ring.stop[lane])[None])
+    def _resume(self, saved: archive.Reader) -> None:
+        """Take up the state of sampling, and derive the columns that the save does not hold."""
+        ring, self._rng = self._ring, saved.rng
+        if self._queue:
+            self._queue.cursor[:] = ring.stop if saved.queue is None else saved.queue
+        for lane in np.flatnonzero(ring.stop > ring.start).tolist():
+            steps = np.arange(ring.start[lane], ring.stop[lane])
+            self._track(np.array([lane]), steps[None])
+            if self._priorities and not saved.prioritized:
+                self._priorities.admit(ring.slots(lane, steps))
+
+
+def _index(index: object) -> np.ndarray:
+    rows = as_array(index, "`index`")
+    if rows.dtype.kind not in "iu":
+        raise ValueError(f"`index` must be a sample's integer `index`; got {rows.dtype}.")
+    return rows

@@ -2,9 +2,23 @@
 
 import numpy as np
 
-from worldnets.replay.ring import Ring, pick
+from worldnets.replay.ring import Ring, TooFewRows, pick
 
 Windows = tuple[np.ndarray, np.ndarray]  # the lane and the first step of each
+
+
+def choices(ring: Ring, start: np.ndarray, stop: np.ndarray, length: int) -> np.ndarray:
+    """How many windows each lane has. It is an error if none has any."""
+    counts = np.maximum(stop - start - (length - 1), 0)
+    if not counts.any():
+        fix = "Add more rows first; `can_sample` says when there are enough."
+        if length > ring.size:
+            fix = f"Each holds at most capacity / num_envs = {ring.size}: raise `capacity`."
+        raise TooFewRows(
+            f"Cannot sample {length} consecutive rows: no environment has more than "
+            f"{(stop - start).max()}. {fix}"
+        )
+    return counts
 
 
 def anywhere(
@@ -16,16 +30,7 @@ def anywhere(
     rng: np.random.Generator,
 ) -> Windows:
     """Uniformly among all windows."""
-    choices = np.maximum(stop - start - (length - 1), 0)
-    if not choices.any():
-        fix = "Add more rows first; `can_sample` says when there are enough."
-        if length > ring.size:
-            fix = f"Each holds at most capacity / num_envs = {ring.size}: raise `capacity`."
-        raise ValueError(
-            f"Cannot sample {length} consecutive rows: no environment has more than "
-            f"{(stop - start).max()}. {fix}"
-        )
-    lanes, offsets = pick(choices, count, rng)
+    lanes, offsets = pick(choices(ring, start, stop, length), count, rng)
     return lanes, start[lanes] + offsets
 
 
@@ -46,7 +51,7 @@ def within_episodes(
             return lanes[unbroken], firsts[unbroken]
     lanes, firsts, sizes = episodes(ring, start, stop)
     if sizes.max() < length:
-        raise ValueError(
+        raise TooFewRows(
             f"Cannot sample {length} rows within one episode: the longest has {sizes.max()}. "
             "Ask for shorter windows, or add longer episodes."
         )
