@@ -50,11 +50,10 @@ def load_episodes(args):
             train = collect(env, args.frames, 2 * args.seed, hold, "Collecting")
             return train, collect(env, held_out, 2 * args.seed + 1, hold, "Held out"), {}
     folder = wn.replay.EpisodeFolder(args.data, obs_keys=args.keys, alignment=args.alignment)
-    if len(folder.files) < 2:
-        raise ValueError(f"{args.data} must hold at least two .npz files, so one can be held out.")
-    split = -math.ceil(len(folder.files) / 5)
-    train = folder.to_replay(folder.files[:split], seed=args.seed)
-    test = folder.to_replay(folder.files[split:], seed=args.seed)
+    print(folder)
+    if len(folder) < 2:
+        raise ValueError(f"{args.data} needs at least two .npz files or episodes, to test on one.")
+    train, test = folder.split(0.2, seed=args.seed)
     return train, test, {"reward": folder.has_reward, "continuation": folder.has_terminal}
 
 
@@ -125,9 +124,9 @@ def make_parser():
     parser = argparse.ArgumentParser(description=__doc__)
     source, add = parser.add_mutually_exclusive_group(), parser.add_argument
     source.add_argument("--env", default=PENDULUM_PIXELS, help="or crafter, or a Gymnasium id")
-    source.add_argument("--data", type=Path, help="a folder of .npz episodes; a fifth is held out")
+    source.add_argument("--data", type=Path, help=".npz, HDF5 or Minari; a fifth is held out")
     add("--keys", nargs="+", help="with --data: the arrays that are observations")
-    add("--alignment", choices=["before", "after", "dreamerv3"], help="see wn.replay.EpisodeFolder")
+    add("--alignment", choices=["before", "after", "dreamerv3", "rlds"], help="see docs/data.md")
     add("--frames", type=positive, default=7000, help="how many to collect for training")
     add("--size", choices=SIZES, default="demo", help="of the preset")
     add("--steps", type=positive, help=f"of training; {STEPS} by default")

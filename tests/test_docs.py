@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import worldnets as wn
+from tests.replay.demos import write_demos
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +27,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     Path("episodes").mkdir()
     for i in range(3):
         np.savez(f"episodes/{i}.npz", obs=np.zeros((5, 2)), prev_action=np.zeros((5, 1)))
+    write_demos("demos.hdf5")
     names = {}
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), names)

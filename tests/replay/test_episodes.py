@@ -60,11 +60,11 @@ def test_logged_transitions_are_shifted_with_a_warning_unless_confirmed(tmp_path
     ]
 
 
-def test_zero_first_actions_decide_the_alignment_only_when_they_cannot_be_chance(tmp_path):
+def test_zero_first_actions_suggest_padding_but_cannot_prove_it(tmp_path):
     episode = {"obs": OBS, "action": np.array([0, 0, 1, 1]), "is_first": T == 0}
-    with pytest.warns(UserWarning, match="assuming"):
-        EpisodeFolder(write(tmp_path, episode))
-    assert EpisodeFolder(write(tmp_path, *[episode] * 8)).alignment == "before"
+    for files, guess in (1, "dreamerv3"), (8, "before"):
+        with pytest.warns(UserWarning, match=f"assuming.*alignment='{guess}' to confirm"):
+            assert EpisodeFolder(write(tmp_path, *[episode] * files)).alignment == guess
 
 
 def write_chunk(folder, time, name, successor, steps, episode_length=6):
@@ -131,7 +131,7 @@ def test_nested_keys_chosen_keys_and_unusual_arrays(tmp_path):
     arrays = {
         "obs/arm/joints": np.asfortranarray(OBS.astype(">f8")),
         "obs/grid": np.zeros((4, 5, 5, 5), np.uint8),
-        "prev_action/move": OBS,
+        "prev_action/move": OBS / 4,
         "prev_action/grip": np.stack([T, T // 2 - 1], 1),
         "note": np.array([{}] * 4),
     }
@@ -172,6 +172,10 @@ def test_episodes_spread_over_the_environments_of_a_smaller_replay(tmp_path):
         ({"reward": T[:2]}, "'reward' has 2 steps"),
         ({"reward": None}, "'reward' is missing"),
         ({"reward": T * np.nan}, "reward must be finite"),
+        ({"obs": np.where(OBS == 2, -np.inf, OBS)}, "obs must hold numbers that are finite"),
+        ({"obs": OBS.astype(float) * 1e300}, "obs must fit its dtype"),
+        ({"reward": T * 1e300}, "reward must fit its dtype"),
+        ({"done": T == 3}, "has .'done'., which .*episode_0.npz lacks"),
         ({"reward": OBS}, "one number per step"),
         ({"reward": np.array([{}] * 4)}, "must be numbers"),
         ({"obs": np.zeros((4, 3))}, "obs must have shape"),

@@ -1,45 +1,40 @@
-"""Load a folder of `.npz` episodes, or of DreamerV3 replay chunks."""
+"""Replays from recorded episodes: files, datasets, or arrays in memory."""
 
+import math
+import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from worldnets._files import PathLike
-from worldnets.replay import naming, npz
-from worldnets.replay.columns import FLAGS, Columns, Rows
+from worldnets._files import PathLike, user_path
+from worldnets.replay.reading import sources
+from worldnets.replay.reading.rows import checked_episodes
+from worldnets.replay.reading.scan import Scan
+from worldnets.replay.reading.survey import Episode, Survey, count_rows, find_episodes
 from worldnets.replay.sequences import SequenceReplay
-from worldnets.spaces import Discrete, Schema
 from worldnets.spaces.specs import Spec
-
-ALIGNMENTS = ("before", "after", "dreamerv3")
-
-
-@contextmanager
-def _blame(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if str(file) in str(error):
-            raise
-        raise ValueError(f"{file}: {str(error).rstrip('.')}.") from error
 
 
 class EpisodeFolder:
-    """Episode files with one array per key and time first. Only observations are required.
+    """Episodes with one array per key and time first. Only observations are required.
+
+    Printing it shows what was found and why; `len` counts the episodes. Observations are read only
+    when a replay is filled, and then a block at a time.
 
     Args:
-        source: A folder, a file, or a list of files.
+        source: A folder, a file or a list of files, as `.npz` or HDF5; a Minari dataset or its
+            folder; or an iterable of episodes, each a dict of arrays.
         obs_space, action_space: Inferred from the arrays if left out. Without actions, the action
             space is `Discrete(1)`.
-        obs_keys: The arrays to infer observations from. By default, all that are nothing else.
+        obs_keys: The arrays to infer observations from. By default `obs`, or all that are nothing
+            else.
         overrides: Specs by key, in place of inferred observation specs.
         alignment: What entry `t` means where there are as many actions as observations. "before":
             the action and reward led to observation `t`. "after": they, and the flags, followed
-            it. "dreamerv3": only the action followed it. None works it out, and warns if unsure.
+            it. "dreamerv3": only the action followed it. "rlds": the action and the reward did.
+            None works it out, and warns if the data cannot settle it.
+        scaled_actions: Whether bounded actions are stored scaled to ±1, as all Dreamers do. None
+            means yes for DreamerV3's chunks, and no for the rest, with a warning if they look so.
 
     Attributes:
         files, obs_space, action_space, alignment: As found.
@@ -47,123 +42,46 @@ class EpisodeFolder:
 
     Example::
 
-        folder = EpisodeFolder("episodes")
-        train, test = folder.to_replay(folder.files[:-2]), folder.to_replay(folder.files[-2:])
+        train, test = EpisodeFolder("demos.hdf5").split(0.2)
     """
 
     def __init__(
         self,
-        source: PathLike | Iterable[PathLike],
-        obs_space: Any = None,
-        action_space: Any = None,
+        source: sources.Source,
+        obs_space: object = None,
+        action_space: object = None,
         *,
         obs_keys: Sequence[str] | None = None,
         overrides: Mapping[str, Spec] | None = None,
         alignment: str | None = None,
+        scaled_actions: bool | None = None,
     ) -> None:
-        if alignment not in (None, *ALIGNMENTS):
-            raise ValueError(f"`alignment` must be one of {ALIGNMENTS}; got {alignment!r}.")
-        if obs_keys is not None and (obs_space is not None or isinstance(obs_keys, str)):
-            raise ValueError("`obs_keys` takes a list of keys, and only without an `obs_space`.")
-        self.files = npz.find(source)
-        headers = {file: npz.headers(file) for file in self.files}
-        first, found = self.files[0], headers[self.files[0]]
+        self._survey = survey = Survey(
+            sources.recordings(source),
+            obs_space,
+            action_space,
+            alignment,
+            obs_keys=obs_keys,
+            overrides=overrides,
+            scaled_actions=scaled_actions,
+        )
+        self._by_file: dict[Path | None, list[Scan]] = {}
+        for scan in survey.scans:
+            self._by_file.setdefault(scan.recording.file, []).append(scan)
+        self._episodes = find_episodes(survey.scans)
+        self.files = [file for file in self._by_file if file]
+        self.obs_space, self.action_space = survey.layout.obs_space, survey.action_space
+        self.alignment = survey.alignments[0].name
+        self.has_reward = "reward" in survey.layout.scalars
+        self.has_terminal = any(scan.keeps_ends for scan in survey.scans)
+        for doubt in survey.doubts:
+            warnings.warn(doubt, stacklevel=2)
 
-        with _blame(first):
-            self._actions = self._find_actions(found, action_space)
-            candidates = naming.observation_keys(found, list(self._actions.values()))
-            if obs_space is None:
-                keys = candidates if obs_keys is None else obs_keys
-                if not keys or any(key not in found for key in keys):
-                    raise ValueError(f"expected observations {keys or ''}, found {list(found)}")
-                obs_space = naming.nested({k: naming.box(*found[k]) for k in keys}, naming.OBS)
-                candidates = list(keys)
-            self.obs_space = Schema(obs_space, "obs", overrides=overrides)
-            self._obs = naming.locate(self.obs_space, naming.OBS, found, candidates)
-        anywhere = {key: value for each in headers.values() for key, value in each.items()}
-        scalars = {k: naming.first_present(names, anywhere) for k, names in naming.SCALARS.items()}
-        self._scalars = {name: key for name, key in scalars.items() if key}
-        if not self._actions and naming.action_keys(anywhere):
-            raise ValueError(f"{first} has no actions, but other files do. Leave it out.")
-        self.has_reward = "reward" in self._scalars
-        self.has_terminal = "is_terminal" in self._scalars or "discount" in self._scalars
-        self._lengths = {file: self._length(file, headers[file], found) for file in self.files}
+    def __len__(self) -> int:
+        return len(self._episodes)
 
-        keys = [*self._actions.values(), *self._scalars.values()]
-        small = [npz.read(file, keys) for file in self.files]
-        if action_space is None:
-            specs = {
-                key: naming.action_spec(np.concatenate([arrays[key] for arrays in small]))
-                for key in self._actions.values()
-            }
-            action_space = naming.nested(specs, naming.ACTION) if specs else Discrete(1)
-        self.action_space = Schema(action_space, "prev_action", images=False)
-        self.alignment = alignment or self._guess_alignment(found, small)
-        if self.alignment == "after":  # the observation that a true end belongs to is not there
-            flags = (self._scalars.get(name) for name in ("is_terminal", "discount"))
-            self.has_terminal = any(k and len(small[0][k]) < self._lengths[first] for k in flags)
-
-    @staticmethod
-    def _find_actions(found: npz.Headers, space: Any) -> dict[str, str]:
-        keys = naming.action_keys(found)
-        if space is None:
-            return {"prev_action" + key[len(key.split("/")[0]) :]: key for key in keys}
-        schema = Schema(space, "prev_action", images=False)
-        if not keys and schema == Schema(Discrete(1)):
-            return {}
-        return naming.locate(schema, naming.ACTION, found, keys)
-
-    def _length(self, file: Path, found: npz.Headers, model: npz.Headers) -> int:
-        """The number of observations, once every array has been seen to agree with it."""
-        observed = list(self._obs.values())
-        with _blame(file):
-            for key in (*observed, *self._actions.values(), *self._scalars.values()):
-                if key not in found:
-                    raise ValueError(f"{key!r} is missing, though other files have it")
-                shape, dtype = found[key]
-                if not shape or dtype.kind not in "biuf":
-                    raise ValueError(f"{key!r} must be numbers over time, got {dtype} {shape}")
-                if key in self._actions.values():
-                    like, kind = model[key][0][1:], model[key][1]
-                    if shape[1:] != like or (dtype.kind == "f") != (kind.kind == "f"):
-                        raise ValueError(
-                            f"each {key!r} is {dtype} {shape[1:]}, but in {self.files[0].name} it "
-                            f"is {kind} {like}"
-                        )
-                length = found[observed[0]][0][0]
-                if shape[0] != length and (key in observed or shape[0] != length - 1):
-                    raise ValueError(
-                        f"{key!r} has {shape[0]} steps, but {observed[0]!r} has {length}. If one "
-                        "is not a series, name the observations with `obs_keys`"
-                    )
-            if not length:
-                raise ValueError("it has no steps; leave it out")
-        return length
-
-    def _guess_alignment(self, found: npz.Headers, small: list[Rows]) -> str:
-        keys, lengths = list(self._actions.values()), list(self._lengths.values())
-        if not keys or keys[0].startswith("prev_action") or len(small[0][keys[0]]) < lengths[0]:
-            return "before"
-        if npz.is_chunk(self.files[0]) or "stepid" in found:
-            return "dreamerv3"
-        # Recorders of the "before" kind pad each episode's first step with a zero action.
-        idle = [
-            ~np.any([a[key].any(tuple(range(1, a[key].ndim))) for key in keys], 0) for a in small
-        ]
-        openings = np.concatenate([flags[:1] for flags in idle])
-        others = np.concatenate([flags[1:] for flags in idle])
-        padded = openings.all() and not others.all()
-        if padded and ("discount" in found or others.mean() ** len(openings) < 1e-3):
-            return "before"
-        guess = "dreamerv3" if any(flag in found for flag in FLAGS) else "after"
-        if padded or (guess == "after" and self.has_reward):
-            what = "action and reward" if guess == "after" else "action"
-            warnings.warn(
-                f"{self.files[0].parent}: assuming that the {what} at step t came after "
-                f"observation t. Pass alignment={guess!r} to confirm, or another of {ALIGNMENTS}.",
-                stacklevel=3,
-            )
-        return guess
+    def __repr__(self) -> str:
+        return self._survey.describe()
 
     def to_replay(
         self,
@@ -171,95 +89,109 @@ class EpisodeFolder:
         *,
         directory: PathLike | None = None,
         seed: int | None = None,
+        progress: bool | None = None,
     ) -> SequenceReplay:
-        """A replay just large enough for `files`, which are by default all of them."""
-        chosen = self._choose(files)
-        capacity = sum(self._lengths[file] for file in chosen)
-        replay = SequenceReplay(self.obs_space, self.action_space, capacity, 1, directory, seed)
-        self.add_to(replay, chosen)
-        return replay
+        """A replay just large enough for `files`, which are by default all of them.
 
-    def add_to(self, replay: SequenceReplay, files: Iterable[PathLike] | None = None) -> None:
-        """Append `files` to a replay, spread over its environments.
-
-        Each file is checked before it is added; an error leaves the earlier files in place.
+        With a `directory` it is on disk, and may be larger than memory. `progress` switches the
+        bar on or off; by default it appears after two seconds.
         """
-        columns, ring = replay._columns, replay._ring
-        wanted = {k for k in columns.specs if k.startswith(("obs", "prev_action"))}
-        held = {*self._obs, *map(self.action_space.label, self.action_space.leaves)}
+        return self._replay(self._choose(files), directory, seed, progress)
+
+    def split(
+        self,
+        held_out: float = 0.2,
+        *,
+        directory: PathLike | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> tuple[SequenceReplay, SequenceReplay]:
+        """Replays to train and test on. `held_out` is a share or a count of the last episodes."""
+        total = len(self)
+        count = held_out if held_out >= 1 else min(math.ceil(round(held_out * total, 9)), total - 1)
+        if not 1 <= count < total or count % 1 or (held_out == 1 and isinstance(held_out, float)):
+            raise ValueError(
+                f"Cannot hold out {held_out!r} of {total} episodes: each part needs at least one. "
+                "Pass a share between 0 and 1, or a smaller count."
+            )
+        parts = self._episodes[: -int(count)], self._episodes[-int(count) :]
+        train, test = (self._replay(part, directory, seed, progress) for part in parts)
+        return train, test
+
+    def add_to(
+        self,
+        replay: SequenceReplay,
+        files: Iterable[PathLike] | None = None,
+        *,
+        progress: bool | None = None,
+    ) -> None:
+        """Append the episodes of `files` to a replay, spread over its environments.
+
+        Each episode is checked before it is added; an error leaves the earlier ones in place.
+        """
+        wanted = {k for k in replay._columns.specs if k.startswith(("obs", "prev_action"))}
+        held = {*self._survey.layout.obs, *map(self.action_space.label, self.action_space.leaves)}
         if wanted != held:
             raise ValueError(
                 f"The replay takes {sorted(wanted)}, but the files give {sorted(held)}. Pass "
                 "replay.obs_space and replay.action_space to EpisodeFolder."
             )
-        for chain in npz.chains(self._choose(files)):
-            lanes, carry = ring.stop.argmin(keepdims=True), None
-            for file in chain:
-                with _blame(file):
-                    rows, last_action = self._rows(file, columns, carry)
-                if rows["is_first"][0]:
-                    replay.end_episodes(lanes)
-                for i in range(0, self._lengths[file], ring.size):
-                    part = {name: value[i : i + ring.size] for name, value in rows.items()}
-                    replay._append(lanes, part, len(part["reward"]))
-                carry = None if rows["is_last"][-1] else last_action
-            replay.end_episodes(lanes)
+        if not self._survey.has_action_space:
+            for doubt in self._survey.scale_doubts(replay.action_space):
+                warnings.warn(doubt, stacklevel=2)
+        self._fill(replay, self._choose(files), progress)
 
-    def _choose(self, files: Iterable[PathLike] | None) -> list[Path]:
-        chosen = self.files if files is None else npz.find(files)
-        if unknown := [str(file) for file in chosen if file not in self._lengths]:
+    def _choose(self, files: Iterable[PathLike] | None) -> list[Episode]:
+        if files is None:
+            return self._episodes
+        if isinstance(files, str | os.PathLike):
+            files = sources.files(files)
+        chosen = list(dict.fromkeys(map(user_path, files)))
+        if not chosen:
+            raise ValueError("The list of episode files is empty.")
+        if unknown := [str(file) for file in chosen if file not in self._by_file]:
             raise ValueError(f"{unknown} are not among this folder's `files`.")
-        return list(dict.fromkeys(chosen))
+        return find_episodes([scan for file in chosen for scan in self._by_file[file]])
 
-    def _rows(self, file: Path, columns: Columns, carry: Rows | None) -> tuple[Rows, Rows]:
-        """A file's checked rows, and its last action, which the next chunk takes as `carry`."""
-        length, sources = self._lengths[file], {**self._obs, **self._actions, **self._scalars}
-        arrays = npz.read(file, set(sources.values()))
-        values = {name: arrays[key] for name, key in sources.items()}
+    def _replay(
+        self,
+        chosen: list[Episode],
+        directory: PathLike | None,
+        seed: int | None,
+        progress: bool | None,
+    ) -> SequenceReplay:
+        spaces = self.obs_space, self.action_space
+        replay = SequenceReplay(*spaces, count_rows(chosen), 1, directory, seed)
+        self._fill(replay, chosen, progress)
+        return replay
 
-        def delayed(value: np.ndarray, late: bool, head: np.ndarray | None = None) -> np.ndarray:
-            if len(value) == length and not late:
-                return value
-            head = np.zeros((1, *value.shape[1:]), value.dtype) if head is None else head
-            return np.concatenate([head, value[: length - 1]])
+    def _fill(self, replay: SequenceReplay, chosen: list[Episode], progress: bool | None) -> None:
+        from tqdm import tqdm
 
-        scalars = {}
-        for name, key in self._scalars.items():
-            value = values.pop(name)
-            if value.size != len(value):
-                raise ValueError(f"{key!r} must hold one number per step, got {value.shape}")
-            if name == "discount":
-                name, value = "no_discount", value == 0
-            elif name != "reward":
-                value = columns.check("is_last", value.ravel(), (len(value),))
-            scalars[name] = value.ravel()
-        none, after = np.zeros(length, bool), self.alignment == "after"
-        starts = delayed(scalars.pop("is_first", none), False)
-        ends = none.copy()
-        for name in scalars.keys() - {"reward"}:
-            ends |= delayed(scalars[name], False)
-        first = starts | np.concatenate([[carry is None], ends[:-1]])
-        # Under "after", what followed an episode's last observation has no row to go to.
-        terminal = scalars.get("is_terminal", scalars.get("no_discount", none))
-        values["is_terminal"] = delayed(terminal, after) & ~(first & after)
-        values["reward"] = np.where(first, 0, delayed(scalars.get("reward", none), after))
-        values["is_first"], values["is_last"] = first, ends | np.append(first[1:], False)
-
-        last_action = {}
-        for name in self._actions:
-            value = _indices(values[name], columns.specs[name])
-            last_action[name] = value[-1:]
-            values[name] = delayed(value, self.alignment != "before", (carry or {}).get(name))
-        rows = columns.check_rows(values, length)
-        for name in self._actions:
-            rows[name][first] = columns.blank(name, 1)
-        return rows, last_action
+        shown = {"disable": progress is False, "delay": 0 if progress else 2}
+        with tqdm(desc="Loading episodes", total=count_rows(chosen), unit="row", **shown) as bar:
+            for blocks in checked_episodes(self._survey, chosen, replay._columns):
+                replay._append_episode(blocks, bar.update)
 
 
-def _indices(action: np.ndarray, spec: Spec) -> np.ndarray:
-    """Undo the one-hot coding in which earlier Dreamers store a discrete action."""
-    if not isinstance(spec, Discrete) or spec.shape or action.shape[1:] != spec.n:
-        return action
-    if not (np.isin(action, (0, 1)).all() and (action.sum(1) <= 1).all()):
-        raise ValueError(f"the actions have shape {action.shape}, but are not one-hot codes")
-    return action.argmax(1) + spec.start[0]
+def from_episodes(
+    episodes: sources.Source,
+    obs_space: object = None,
+    action_space: object = None,
+    *,
+    alignment: str | None = None,
+    directory: PathLike | None = None,
+    seed: int | None = None,
+) -> SequenceReplay:
+    """A replay just large enough for any iterable of episodes, each a dict of arrays or tensors.
+
+    The arguments are those of `EpisodeFolder` and its `to_replay`. With a `directory`, the
+    episodes of a generator wait on disk too, so that they need not fit in memory.
+
+    >>> episode = {"obs": [[0.0], [0.5], [1.0]], "action": [2, 1], "reward": [0.0, 1.0]}
+    >>> from_episodes([episode]).sample(1, 3)["prev_action"]
+    tensor([[0, 2, 1]])
+    """
+    with sources.spooled(episodes, directory) as source:
+        folder = EpisodeFolder(source, obs_space, action_space, alignment=alignment)
+        return folder.to_replay(directory=directory, seed=seed)
