@@ -103,6 +103,9 @@ def test_cut_and_foreign_files_are_named(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="a.hdf5 is not a readable HDF5"):
             EpisodeFolder(path)
+    path.write_bytes(whole.replace(b"SNOD", b"????"))  # the lists of each group's members
+    with pytest.raises(ValueError, match="a.hdf5 is not a readable HDF5"):
+        EpisodeFolder(path)
     for arrays in ({}, {"dense/kernel": OBS, "dense/bias": T}):
         with pytest.raises(ValueError, match="a.hdf5: it does not seem to hold episodes"):
             EpisodeFolder(write_flat(path, **arrays))

@@ -80,10 +80,8 @@ def guess(scans: Sequence[Scan]) -> Alignment:
     is_real = not idle.at_starts or (idle.elsewhere == idle.steps and unpaid is None)
     if not set(FLAGS) & set(scalars.values()):
         return Alignment("after", "transitions are mostly logged so", is_real and not unpaid)
-    if starts_unpaid:
-        # A reward on the last row has no step after it to belong to.
-        is_clear = unpaid is None or (idle.at_ends and not unpaid.at_ends)
-        return Alignment("dreamerv3", "the flags have DreamerV3's names", is_real and is_clear)
-    if unpaid and unpaid.at_ends:
+    if unpaid and unpaid.at_ends and not unpaid.at_starts:
         return Alignment("rlds", "the first step has a reward, and the last has none", False)
-    return Alignment("after", "the first and the last step both have a reward", False)
+    # A reward on a last row without an action has no later step to belong to.
+    is_clear = unpaid is None or (starts_unpaid and idle.at_ends and not unpaid.at_ends)
+    return Alignment("dreamerv3", "the flags have DreamerV3's names", is_real and is_clear)

@@ -27,7 +27,7 @@ _KIND = "HDF5 file of episodes"
 _EPISODE = re.compile(r"(?:demo|traj|episode)_\d+")
 
 
-def _open(path: Path) -> "h5py.File":
+def open_file(path: Path) -> "h5py.File":
     try:
         import h5py
     except ImportError:
@@ -39,33 +39,30 @@ def _open(path: Path) -> "h5py.File":
 
 def refuse_links(path: Path) -> None:
     """A link or a dataset can point into any other file on the machine."""
-    with _open(path) as file, readable(path, _KIND):
+    with open_file(path) as file, readable(path, _KIND):
         import h5py
 
-        def outside(name: str, link: object) -> str | None:
-            if isinstance(link, h5py.ExternalLink):
-                return f"{name!r} is a link to another file, {link.filename}"
+        names: list[str] = []
+        file.visit_links(names.append)  # which follows none of them
+        for name in names:
+            link = file.get(name, getlink=True)
             node = file[name] if isinstance(link, h5py.HardLink) else None
-            if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
-                return f"{name!r} keeps its data in another file"
-            return None
-
-        if found := file.visititems_links(outside):
-            raise ValueError(f"{found}; copy the data into this one")
+            is_stored_away = isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)
+            if isinstance(link, h5py.ExternalLink) or is_stored_away:
+                raise ValueError(f"{name!r} is a link to another file; copy its data into this one")
 
 
 def recordings(path: Path) -> list[Recording]:
     """The file's episode groups in numeric order, or else the whole of it."""
     refuse_links(path)
-    with _open(path) as file, readable(path, _KIND):
+    with open_file(path) as file, readable(path, _KIND):
         for parent in ("data", "/"):
             group = file.get(parent)
             names = filter(_EPISODE.fullmatch, group.keys() if hasattr(group, "keys") else ())
-            groups = [group[name] for name in sorted(names, key=natural_order)]
+            groups = (group[name] for name in sorted(names, key=natural_order))
             # Isaac Lab can leave a last group that has nothing but an initial state.
-            groups = [g for g in groups if g.attrs.get("num_samples", 1) or "obs" in g]
-            if groups:
-                return [_Group(path, episode.name) for episode in groups]
+            if found := [g.name for g in groups if g.attrs.get("num_samples", 1) or "obs" in g]:
+                return [_Group(path, name) for name in found]
     return [_Group(path, "/")]
 
 
@@ -79,7 +76,7 @@ class _Group(Recording):
 
     @contextmanager
     def open(self) -> Iterator[Arrays]:
-        with _open(self._path) as file:
+        with open_file(self._path) as file:
             yield _Datasets(file, self._name, self.label)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,11 +64,13 @@ class _Episode(Recording):
 
     def __init__(self, dataset: "MinariDataset", number: int, folder: Path) -> None:
         super().__init__(f"{folder}, episode {number}", folder)
-        self._dataset, self._number = dataset, number
+        self._dataset, self._number, self._arrays = dataset, number, folder / _ARRAYS
         self.spaces = dataset.observation_space, dataset.action_space
 
     @contextmanager
     def open(self) -> Iterator[Arrays]:
-        with _readable(self.label):
-            (episode,) = self._dataset.iterate_episodes([self._number])
-        yield InMemory(episode, self.label)
+        # Minari opens its file for each episode, which is cheap only while it is open already.
+        with hdf5.open_file(self._arrays) if self._arrays.exists() else nullcontext():
+            with _readable(self.label):
+                (episode,) = self._dataset.iterate_episodes([self._number])
+            yield InMemory(episode, self.label)

@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -61,6 +61,15 @@ class Recording(ABC):
             if str(error).startswith(self.label):
                 raise
             raise ValueError(f"{self.label}: {str(error).rstrip('.')}.") from error
+
+
+class Opener(ExitStack):
+    """Keeps the recording that was last asked for open."""
+
+    def open(self, recording: Recording) -> Arrays:
+        # The last one is closed second, so that HDF5 keeps its index of a file that both are in.
+        with self.pop_all():
+            return self.enter_context(recording.open())
 
 
 @contextmanager

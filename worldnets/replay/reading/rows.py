@@ -1,13 +1,12 @@
 """Read episodes as checked, aligned rows, a block at a time."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 
 import numpy as np
 
 from worldnets.replay.columns import FLAGS, Columns, Rows
 from worldnets.replay.reading import actions
-from worldnets.replay.reading.recording import BLOCK_BYTES, Reader
+from worldnets.replay.reading.recording import BLOCK_BYTES, Opener, Reader
 from worldnets.replay.reading.scan import Piece, Scan, next_key
 from worldnets.replay.reading.survey import Episode, Survey, count_rows
 
@@ -19,7 +18,8 @@ def checked_episodes(
 ) -> Iterator[Iterable[Rows]]:
     """The blocks of each episode, given only once the whole of it has passed every check."""
     # Each reader only moves forward, which a compressed file needs.
-    with _RowReader(survey, columns) as checker, _RowReader(survey, columns) as rereader:
+    with Opener() as first, Opener() as second:
+        checker, rereader = (_RowReader(survey, columns, opener) for opener in (first, second))
         for episode in episodes:
             if count_rows([episode]) * columns.row_bytes <= _HELD_BYTES:
                 yield list(checker.blocks(episode))
@@ -29,11 +29,9 @@ def checked_episodes(
                 yield rereader.blocks(episode)
 
 
-class _RowReader(ExitStack):
-    """Keeps the recording that it last read open."""
-
-    def __init__(self, survey: Survey, columns: Columns) -> None:
-        super().__init__()
+class _RowReader:
+    def __init__(self, survey: Survey, columns: Columns, opener: Opener) -> None:
+        self._opener = opener
         self._survey, self._columns, self._layout = survey, columns, survey.layout
         self._scan: Scan | None = None
         self._series = dict(self._layout.actions)  # what leads to a row, as against is seen in it
@@ -47,8 +45,7 @@ class _RowReader(ExitStack):
 
     def _turn_to(self, scan: Scan) -> None:
         if scan is not self._scan:
-            self.close()
-            arrays = self.enter_context(scan.recording.open())
+            arrays = self._opener.open(scan.recording)
             self._scan, self._reader = scan, Reader(arrays, scan.headers, scan.headers)
 
     def blocks(self, episode: Episode) -> Iterator[Rows]:

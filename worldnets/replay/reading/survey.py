@@ -8,7 +8,7 @@ import numpy as np
 from worldnets.replay.reading import actions, naming, npz
 from worldnets.replay.reading.alignment import ALIGNMENTS, Alignment, guess
 from worldnets.replay.reading.layout import Layout
-from worldnets.replay.reading.recording import Recording
+from worldnets.replay.reading.recording import Opener, Recording
 from worldnets.replay.reading.scan import Piece, Scan, next_key
 from worldnets.spaces import Discrete, Schema
 from worldnets.spaces.specs import Spec
@@ -47,13 +47,15 @@ class Survey:
             action_space = first.spaces[1]
         given = None if action_space is None else Schema(action_space, "prev_action", images=False)
         self.scans: list[Scan] = []
-        for recording in recordings:
-            with recording.blame(), recording.open() as arrays:
-                found = arrays.headers()
-                if not self.scans:
-                    options = obs_space, given, obs_keys, overrides, extras
-                    self.layout = Layout(recording, found, *options)
-                self.scans.append(Scan(recording, arrays, found, self.layout))
+        with Opener() as opener:
+            for recording in recordings:
+                with recording.blame():
+                    arrays = opener.open(recording)
+                    found = arrays.headers()
+                    if not self.scans:
+                        options = obs_space, given, obs_keys, overrides, extras
+                        self.layout = Layout(recording, found, *options)
+                    self.scans.append(Scan(recording, arrays, found, self.layout))
 
         one_file = all(recording.file == first.file for recording in recordings)
         self.place = "The given episodes"
