@@ -55,7 +55,9 @@ class WorldModelOutput(tuple[Tensor, dict[str, Tensor], State, State, Tensor, Te
         return dict(zip(self._fields, self, strict=True))
 
     def _replace(self, **changes: Any) -> Self:
-        return type(self)(**self._asdict() | {"embed": self.embed} | changes)
+        fields = self._asdict()
+        fields.update({"embed": self.embed}, **changes)
+        return type(self)(**fields)
 
 
 def _flatten(out: WorldModelOutput) -> tuple[list[object], None]:
