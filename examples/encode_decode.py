@@ -13,17 +13,25 @@ from pathlib import Path
 
 import gymnasium as gym
 import torch
+from agent_flags import PRESETS
 from environments import PENDULUM_PIXELS, make_env
-from muon import Muon
+from muon import Optimizer
 from tqdm import tqdm
 
 import worldnets as wn
 
 SIZES = ["demo", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
-STEPS, CONTEXT, HORIZON = 1500, 5, 15
+STEPS, CONTEXT, HORIZON = 1800, 5, 15
 # Changes to the 1m size. A pendulum's angle is continuous, so a small Gaussian latent suits it.
 DEMO = {"depth": 8, "kernel": 3, "classes": 8}
-PENDULUM_DEMO = {"latent": "gaussian", "stoch": 16, "deter": 256, "kernel": 3}
+PENDULUM_DEMO = {
+    "latent": "gaussian",
+    "stoch": 8,
+    "deter": 128,
+    "blocks": 2,
+    "kernel": 3,
+    "bins": 63,
+}
 PENDULUM_DEMO |= {"free_nats": 0.1, "representation_weight": 0.3}
 
 
@@ -69,16 +77,16 @@ def longest_window(replay):
 
 
 def make_config(args):
+    preset = getattr(wn.presets, args.preset)
     if args.size != "demo":
-        return wn.presets.dreamer_v3(args.size)
+        return preset(args.size)
     is_pendulum = args.data is None and args.env == PENDULUM_PIXELS
-    return wn.presets.dreamer_v3("1m", **PENDULUM_DEMO if is_pendulum else DEMO)
+    return preset("1m", **PENDULUM_DEMO if is_pendulum else DEMO)
 
 
 def train(model, replay, args):
-    """For `args.steps`, or else `args.seconds`. The rate falls to 0 over the last half."""
-    matrices = Muon(p for p in model.parameters() if p.dim() > 1)
-    vectors = wn.LaProp((p for p in model.parameters() if p.dim() < 2), betas=(0.9, 0.99), warmup=0)
+    """For `args.steps`, or else `args.seconds`."""
+    optimizer = Optimizer(model, args.lr)
     large = any(math.prod(spec.shape) > 2**16 for spec in model.obs_space.leaves.values())
     batch_size, length = args.batch_size or (2 if large else 4), min(args.length, len(replay))
     steps, start = args.steps or (None if args.seconds else STEPS), time.monotonic()
@@ -89,12 +97,7 @@ def train(model, replay, args):
             if done >= 1:
                 break
             loss = model(replay.sample(batch_size, length)).loss
-            model.zero_grad()
-            loss.backward()
-            rate = args.lr * min(1, (step + 1) / 20, 2 * (1 - done))
-            for optimizer, factor in (matrices, 1), (vectors, 6):
-                optimizer.param_groups[0]["lr"] = rate * factor
-                optimizer.step()
+            optimizer.minimize(loss, done)
             if step % 10 == 0:  # reading the loss makes a GPU wait
                 bar.set_postfix(step=step, loss=f"{loss.item():.1f}", refresh=False)
     print(f"Trained for {step:,} steps")
@@ -128,6 +131,7 @@ def make_parser():
     add("--keys", nargs="+", help="with --data: the arrays that are observations")
     add("--alignment", choices=["before", "after", "dreamerv3", "rlds"], help="see docs/data.md")
     add("--frames", type=positive, default=7000, help="how many to collect for training")
+    add("--preset", choices=PRESETS, default="dreamer_v3", help="the kind of world model")
     add("--size", choices=SIZES, default="demo", help="of the preset")
     add("--steps", type=positive, help=f"of training; {STEPS} by default")
     add("--seconds", type=positive, help="of training, in place of the default number of steps")
@@ -153,7 +157,9 @@ def main(argv=None):
         parser.error(str(problem))
 
     spaces = train_replay.obs_space, train_replay.action_space
-    model = wn.accelerate(wn.WorldModel(*spaces, make_config(args), **heads).to(device))
+    # A preset without a decoder gets one too, which only looks on: it does not shape the features.
+    model = wn.WorldModel(*spaces, make_config(args), decoder=True, **heads)
+    model = wn.accelerate(model.to(device))
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters on {device}")
     train(model, train_replay, args)
 

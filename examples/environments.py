@@ -1,5 +1,6 @@
 """The examples' environments, by name."""
 
+import importlib
 import os
 
 import gymnasium as gym
@@ -43,15 +44,62 @@ class Crafter(gym.Env):
         return image, reward, dead, done and not dead, {}
 
 
+class Repeat(gym.Wrapper):
+    """Holds each action for `count` steps, and sums their rewards."""
+
+    def __init__(self, env, count):
+        super().__init__(env)
+        self.count = count
+
+    def step(self, action):
+        total = 0.0
+        for _ in range(self.count):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
+def import_extra(module, extra, name):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f"{name} needs an extra: pip install 'worldnets[{extra}]'.") from None
+
+
 def make_env(name, **options):
     if name == PENDULUM_PIXELS:
         return PendulumPixels()
     if name == "crafter":
         return Crafter()
     if name.startswith("ALE/") or "NoFrameskip" in name:
-        try:
-            import ale_py
-        except ImportError:
-            raise ValueError(f"{name} needs an extra: pip install 'worldnets[atari]'.") from None
-        gym.register_envs(ale_py)
+        gym.register_envs(import_extra("ale_py", "atari", name))
+    if name.startswith("dm_control/"):
+        if "render_mode" not in options:
+            os.environ.setdefault("MUJOCO_GL", "disable")
+        import_extra("dm_control", "control", name)
+        gym.register_envs(import_extra("shimmy", "control", name))
+    if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+        import_extra("minatar.gym", "minatar", name).register_envs()
     return gym.make(name, **options)
+
+
+def make_vector_env(name, count, pixels=False, repeat=1):
+    """`count` environments for an agent. With `pixels`, they show 64x64 renderings."""
+
+    def shrink(frame):
+        return np.asarray(Image.fromarray(frame).resize((64, 64), Image.Resampling.BOX))
+
+    def make():
+        env = make_env(name, **({"render_mode": "rgb_array"} if pixels else {}))
+        if getattr(env.spec, "max_episode_steps", None) is None:  # an evaluation has to end
+            env = gym.wrappers.TimeLimit(env, 27_000)
+        env = Repeat(env, repeat)
+        if pixels:
+            space = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+            env = gym.wrappers.AddRenderObservation(env)
+            env = gym.wrappers.TransformObservation(env, shrink, space)
+        return env
+
+    return gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")

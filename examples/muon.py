@@ -7,6 +7,8 @@ convolutions or blocks, and works in bfloat16, which many CPUs emulate slowly.
 
 import torch
 
+import worldnets as wn
+
 QUINTIC = 3.4445, -4.775, 2.0315  # Jordan's: five rounds take most singular values to 0.7 ... 1.2
 
 
@@ -43,3 +45,23 @@ class Muon(torch.optim.Optimizer):
                 blocks = ahead if ahead.dim() == 3 else ahead.flatten(1)[None]
                 rate = group["lr"] * max(blocks.shape[1:]) ** 0.5
                 weight.sub_(orthogonalize(blocks).reshape(weight.shape), alpha=rate)
+
+
+class Optimizer:
+    """Muon for a model's matrices, and LaProp at six times the rate for its vectors."""
+
+    def __init__(self, model, lr):
+        self.model, self.lr, self.steps = model, lr, 0
+        self.matrices = Muon(p for p in model.parameters() if p.dim() > 1)
+        vectors = (p for p in model.parameters() if p.dim() < 2)
+        self.vectors = wn.LaProp(vectors, betas=(0.9, 0.99), warmup=0)
+
+    def minimize(self, loss, done):
+        """One step. The rate falls to 0 as the share `done` goes from a half to 1."""
+        self.model.zero_grad()
+        loss.backward()
+        self.steps += 1
+        rate = self.lr * min(1, self.steps / 20, 2 * (1 - done))
+        for optimizer, factor in (self.matrices, 1), (self.vectors, 6):
+            optimizer.param_groups[0]["lr"] = rate * factor
+            optimizer.step()

@@ -34,7 +34,7 @@ def load(logdir=LOGDIR, obs_space=OBS_SPACE, action_space=ACTION_SPACE, **option
     return load_dreamerv3(logdir, obs_space, action_space, **options)
 
 
-def _tensors(name):
+def tensors(name):
     with np.load(DATA / name) as arrays:
         return {key: torch.from_numpy(value) for key, value in arrays.items()}
 
@@ -45,13 +45,13 @@ def group(flat, prefix):
 
 def inputs():
     """The batch, which also holds the `future_action` to imagine with."""
-    flat = _tensors("inputs.npz")
+    flat = tensors("inputs.npz")
     nested = {name: group(flat, name) for name in ("obs", "prev_action", "future_action")}
     return nested | {key: value for key, value in flat.items() if "/" not in key}
 
 
 def expected():
-    return _tensors("expected.npz")
+    return tensors("expected.npz")
 
 
 def checkpoint_of(logdir):

@@ -16,21 +16,25 @@ from worldnets import (
 )
 from worldnets._version import __version__
 from worldnets.accel.explain import explain
-from worldnets.agents import Actor, Critic
+from worldnets.agents import CEM, MPPI, Actor, Critic, Dreamer
 from worldnets.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.evaluation import evaluate
 from worldnets.fast import accelerate, set_fast, set_recompute
 from worldnets.init import per_layer_ortho_init_weights
 from worldnets.inspection import summary
 from worldnets.io import export_step, load, load_dreamerv3, save
+from worldnets.layers.attention import Attention
 from worldnets.layers.cnn import CNN, DeCNN, NatureCNN, cnn_forward
 from worldnets.layers.factories import create_layer_with_args, create_layers, miniblock
 from worldnets.layers.linear import BlockLinear, NormedLinear
+from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import MLP, EnsembleMLP
 from worldnets.layers.norm import ChannelRMSNorm, LayerNorm, LayerNormChannelLast, RMSNorm, SimNorm
 from worldnets.layers.recurrent import BlockGRUCell, LayerNormGRUCell
 from worldnets.layers.resample import PooledConv2d, UpsampleConv2d
 from worldnets.layers.residual import ResidualCNN, ResidualMLP
+from worldnets.layers.scan import linear_scan
+from worldnets.layers.transformer import SwiGLU, TransformerBlock
 from worldnets.objectives.heads import ScalarHead
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
@@ -44,18 +48,23 @@ from worldnets.training import (
     lambda_returns,
     polyak_update,
 )
+from worldnets.training.graphs import capture
 from worldnets.world_model import WorldModel
 
 __all__ = [
+    "CEM",
     "CNN",
     "MLP",
+    "MPPI",
     "RSSM",
     "Actor",
+    "Attention",
     "BlockGRUCell",
     "BlockLinear",
     "ChannelRMSNorm",
     "Critic",
     "DeCNN",
+    "Dreamer",
     "Dynamics",
     "EnsembleMLP",
     "Harmonizer",
@@ -64,6 +73,7 @@ __all__ = [
     "LayerNorm",
     "LayerNormChannelLast",
     "LayerNormGRUCell",
+    "MinGRU",
     "MultiDecoder",
     "MultiEncoder",
     "NatureCNN",
@@ -78,11 +88,15 @@ __all__ = [
     "ScalarHead",
     "SequenceReplay",
     "SimNorm",
+    "StateSpaceLayer",
+    "SwiGLU",
+    "TransformerBlock",
     "UpsampleConv2d",
     "ValueNorm",
     "WorldModel",
     "__version__",
     "accelerate",
+    "capture",
     "cnn_forward",
     "create_layer_with_args",
     "create_layers",
@@ -97,6 +111,7 @@ __all__ = [
     "init",
     "io",
     "lambda_returns",
+    "linear_scan",
     "load",
     "load_dreamerv3",
     "miniblock",

@@ -62,7 +62,7 @@ def two_hot_bins(
 def two_hot_neighbours(x: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and weights, both `(*B, 2)`, of the sorted `bins` on either side of `x` `(*B)`."""
     x = x.to(bins.dtype).clamp(bins[0], bins[-1])[..., None]
-    below = (bins[1:-1] <= x).sum(-1, keepdim=True)
+    below = torch.bucketize(x.contiguous(), bins[1:-1], right=True)
     low, high = bins[below], bins[below + 1]
     weights = torch.cat((high - x, x - low), -1) / (high - low)
     return torch.cat((below, below + 1), -1), weights

@@ -39,8 +39,9 @@ class WorldModel(FastModule):
         encode_only: Observation keys that are read but not reconstructed.
         encoder: Your own module from observations (tensors) to `(*B, encoder.output_dim)`.
         encoders: By key, your own module from that key's raw `(N, *shape)` to `(N, output_dim)`.
-        decoder: False for none. Or your own module, whose `predict(features)` gives, nested like
-            the space, distributions with a `loss(target)` of shape `(*B)`.
+        decoder: Whether there is one; by default, if the preset's objective is reconstruction. Or
+            your own module, whose `predict(features)` gives, nested like the space, distributions
+            with a `loss(target)` of shape `(*B)`.
         dynamics: Your own `wn.dynamics.Dynamics`.
         core, latent: Your own parts of the preset's dynamics.
         objectives: Further losses by name: modules from a `wn.objectives.Context` to `(B, T)` or a
@@ -111,9 +112,10 @@ class WorldModel(FastModule):
         self.feature_dim = dynamics.feature_dim
         self.config = config = _with_widths(config, dynamics)
 
+        decoder = config.objective == "reconstruction" if decoder is None else decoder
         build_decoder = partial(config.build_decoder, self.obs_space, self.encode_only)
         for name, given, build in (
-            ("decoder", True if decoder is None else decoder, build_decoder),
+            ("decoder", decoder, build_decoder),
             ("reward", reward, config.build_reward),
             ("continuation", continuation, config.build_continuation),
         ):
@@ -131,7 +133,7 @@ class WorldModel(FastModule):
             **({} if self.continuation is None else {"continue": config.continue_weight}),
             **{self.obs_space.label(key): config.obs_weight for key in self._decoded},
         }
-        self._add_objectives(objectives or {})
+        self._add_objectives({**config._build_objectives(embed_dim), **(objectives or {})})
 
     def _add_objectives(self, objectives: Mapping[str, nn.Module]) -> None:
         taken = self._objectives().keys() | self.loss_weights.keys()
@@ -282,8 +284,9 @@ class WorldModel(FastModule):
         if self.continuation is not None:
             found["continue"] = partial(continue_loss, self.continuation, self.config.horizon)
         if self.decoder is not None:
+            shapes_features = self.config.objective == "reconstruction"
             found["obs"] = partial(
-                reconstruction_losses, self.decoder, self.obs_space, self._decoded
+                reconstruction_losses, self.decoder, self.obs_space, self._decoded, shapes_features
             )
         return found | dict(getattr(self, "objectives", {}).items())
 

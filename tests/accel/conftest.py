@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import worldnets as wn
-from worldnets.accel import acting, native
+from worldnets.accel import acting, mlp, native
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -36,6 +36,7 @@ def path(request, monkeypatch):
     if request.param == "native" and native.library() is None:
         pytest.skip("needs a C++ compiler")
     monkeypatch.setattr(acting._compiled_step, "_compiled", acting._compiled_step.function)
+    monkeypatch.setattr(mlp, "LEAST_WORK", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "wn.accelerate")

@@ -9,13 +9,20 @@ PRESETS = {
     "v1": wn.presets.dreamer_v1,
     "v2": wn.presets.dreamer_v2,
     "v3_2023": wn.presets.dreamer_v3_2023,
+    "transformer": wn.presets.transformer,
+    "state_space": wn.presets.state_space,
+    "r2dreamer": wn.presets.r2dreamer,
     "v3": wn.presets.dreamer_v3,
 }
+
+DREAMERS = [name for name in PRESETS if name.startswith("v")]
 
 
 def small(preset, **changes):
     """The preset's architecture, a few units wide."""
     widths = {"deter": 16, "hidden": 8, "units": 8, "stoch": 3, "classes": 4, "depth": 2}
+    widths |= {"heads": 2, "kv_heads": 1, "window": 3, "state_size": 4}
+    widths |= {"core_layers": 2} if preset == "state_space" else {}
     layers = {f"{part}_layers": 1 for part in ("encoder", "decoder", "reward", "continue")}
     return PRESETS[preset](**widths | layers | changes)
 

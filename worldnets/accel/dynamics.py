@@ -15,8 +15,9 @@ from worldnets.accel.program import Policy, Program, Step, assemble
 from worldnets.accel.trace import Node, Symbol, symbol
 from worldnets.dynamics.loops import Actions, Loops, restart
 from worldnets.dynamics.rssm import RSSM
-from worldnets.dynamics.state import CarriedState, Carry, RSSMState
+from worldnets.dynamics.state import CarriedState, RSSMState
 from worldnets.functional import at_least_float32
+from worldnets.layers.base import Carry
 
 _compiled_step = Compiled(Step.run)
 

@@ -15,6 +15,7 @@ from worldnets.layers.mlp import MLP
 from worldnets.layers.norm import LayerNorm, RMSNorm
 
 _NORMS = {LayerNorm: "layer", nn.LayerNorm: "layer", RMSNorm: "rms", nn.RMSNorm: "rms"}
+LEAST_WORK = 2**23  # multiplications, below which the twin's own Python costs more than it saves
 _LEAN_VALUES = 2**16  # from this many inputs on, torch's operators gain from the leaner norm
 
 
@@ -56,6 +57,8 @@ def _plan(mlp: MLP, x: Tensor) -> Plan[Tensor]:
     if rows < MANY_ROWS:
         raise Unfit(f"torch is as fast on fewer than {MANY_ROWS} rows")
     layers = _read(mlp, x.shape[-1])
+    if x.is_cpu and rows * sum(layer.weight.numel() for layer in layers) < LEAST_WORK:
+        raise Unfit("torch is as fast on so small a job")
     engine = gate.choose_engine(mlp, x, (w for layer in layers for w in present(*layer[1:])), rows)
     if engine.path == "compiled":
         require_compilable(mlp)

@@ -1,10 +1,10 @@
 """Distributions over actions, in the environment's own units and structure."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -170,3 +170,21 @@ class Policy:
         """`(*B)`, in nats, summed over the keys. Clipping is left out of account."""
         first, *others = (part.entropy() for part in self.parts.values())
         return sum(others, first)
+
+
+def stack_policies(policies: Sequence[Policy], axis: int) -> Policy:
+    """Policies `(*B)` of one actor as a single one, with a new batch axis."""
+
+    def stacked(key: str, name: str, like: str) -> Tensor:
+        parts = [policy.parts[key] for policy in policies]
+        return torch.stack([getattr(x, name).expand_as(getattr(x, like)) for x in parts], axis)
+
+    parts: dict[str, Categorical | ClippedGaussian] = {}
+    for key, first in policies[0].parts.items():
+        if isinstance(first, Categorical):
+            mask = None if first.mask is None else stacked(key, "mask", "logits")
+            parts[key] = replace(first, logits=stacked(key, "logits", "logits"), mask=mask)
+        else:
+            mean, std = (stacked(key, name, "mean") for name in ("mean", "std"))
+            parts[key] = replace(first, mean=mean, std=std)
+    return Policy(policies[0].space, parts)

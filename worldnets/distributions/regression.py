@@ -122,10 +122,15 @@ class TwoHot:
 
     def loss(self, target: Array) -> Tensor:
         """The cross-entropy against the two-hot code of `target` `(*B)`, which is held fixed."""
-        logits = upcast(self.logits)
-        target = as_value(target, logits, tuple(logits.shape[:-1])).detach().to(logits.dtype)
+        return self._summed_loss(target)
+
+    def _summed_loss(self, *targets: Array) -> Tensor:
+        """The sum of `loss` on each of `targets`, which share one softmax."""
+        logits, lead = upcast(self.logits), tuple(self.logits.shape[:-1])
+        values = [as_value(x, logits, lead).detach().to(logits.dtype).expand(lead) for x in targets]
+        target = torch.stack(values, -1)
         target = symlog(target) if self.space == "symlog" else target
-        index, weights = two_hot_neighbours(target.expand(logits.shape[:-1]), self._bins(logits))
+        index, weights = (x.flatten(-2) for x in two_hot_neighbours(target, self._bins(logits)))
         return -(logits.log_softmax(-1).gather(-1, index) * weights).sum(-1)
 
     def log_prob(self, value: Array) -> Tensor:

@@ -3,6 +3,7 @@
 from worldnets.dynamics.actions import decode_actions, encode_actions
 from worldnets.dynamics.cores import BlockGRUCore, GRUCore
 from worldnets.dynamics.latents import CategoricalLatent, GaussianLatent, Latent
+from worldnets.dynamics.parallel import ParallelDynamics, SequenceCore
 from worldnets.dynamics.protocol import Dynamics, Filtered, State
 from worldnets.dynamics.recurrent import RecurrentDynamics
 from worldnets.dynamics.rssm import RSSM
@@ -18,8 +19,10 @@ __all__ = [
     "GRUCore",
     "GaussianLatent",
     "Latent",
+    "ParallelDynamics",
     "RSSMState",
     "RecurrentDynamics",
+    "SequenceCore",
     "State",
     "decode_actions",
     "encode_actions",

@@ -23,6 +23,7 @@ class Networks(Style, total=False):
     hidden: int
     prior_layers: int
     posterior_layers: int
+    posterior_reads_deter: bool
 
 
 class Source(TypedDict, total=False):
@@ -43,9 +44,12 @@ class Latent(Composite):
         stoch_dim: The width of a draw.
         param_shape: The shape of the parameters of one step.
         hidden, prior_layers, posterior_layers: Of the MLPs.
+        posterior_reads_deter: False gives it the embedding alone, for `ParallelDynamics`.
         norm, activation: Classes for their hidden layers.
         init: See `wn.init.variance_scaling_`.
     """
+
+    posterior_reads_deter = True  # for the first release's pickles
 
     def __init__(
         self,
@@ -57,18 +61,22 @@ class Latent(Composite):
         hidden: int = 256,
         prior_layers: int = 2,
         posterior_layers: int = 1,
+        posterior_reads_deter: bool = True,
         norm: ModuleType = RMSNorm,
         activation: ModuleType = nn.SiLU,
         init: Scheme = "normal_in",
     ) -> None:
         super().__init__()
         self.deter_dim, self.embed_dim, self.stoch_dim = deter_dim, embed_dim, stoch_dim
-        self.param_shape = tuple(param_shape)
+        self.param_shape, self.posterior_reads_deter = tuple(param_shape), posterior_reads_deter
         width = torch.Size(param_shape).numel()
         style = Style(norm=norm, activation=activation, init=init)
         self.prior_net = DreamerMLP(deter_dim, width, [hidden] * prior_layers, **style)
         self.posterior_net = DreamerMLP(
-            deter_dim + embed_dim, width, [hidden] * posterior_layers, **style
+            deter_dim * posterior_reads_deter + embed_dim,
+            width,
+            [hidden] * posterior_layers,
+            **style,
         )
 
     def forward(self, deter: Tensor, embed: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +89,8 @@ class Latent(Composite):
 
     def posterior(self, deter: Tensor, embed: Tensor) -> Tensor:
         """With `embed` `(*B, embed_dim)`, to parameters `(*B, *param_shape)`."""
-        return self.posterior_net(torch.cat((deter, embed), -1)).unflatten(-1, self.param_shape)
+        x = torch.cat((deter, embed), -1) if self.posterior_reads_deter else embed
+        return self.posterior_net(x).unflatten(-1, self.param_shape)
 
     def distribution(self, params: Tensor) -> LatentDistribution:
         """The distribution of these parameters, whose `kl` gives `(*B)`."""

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from worldnets._twins import has_twin
 from worldnets.dynamics.latents import Latent
-from worldnets.dynamics.state import CarriedState, Carry, RSSMState, map_tensors
-from worldnets.layers.base import FastModule
+from worldnets.dynamics.state import CarriedState, RSSMState, map_tensors
+from worldnets.layers.base import Carry, FastModule
 
 Actions = Tensor | Callable[[CarriedState], Tensor]  # codes (N, H, A), or what chooses each (N, A)
 

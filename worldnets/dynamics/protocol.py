@@ -60,7 +60,7 @@ class Filtered(NamedTuple):
 
 
 class Dynamics(Protocol):
-    """A module that owns its loop over time. `RSSM` and `RecurrentDynamics` are two.
+    """A module that owns its loop over time. `RSSM` and `ParallelDynamics` are two.
 
     Row t holds observation t with the raw action that *led to* it; `is_first` clears the state and
     that action. `sample=False` takes the mode of every draw.

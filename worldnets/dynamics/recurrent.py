@@ -10,8 +10,8 @@ from worldnets._private import pytree
 from worldnets.dynamics.base import LatentDynamics, regroup
 from worldnets.dynamics.loops import restart
 from worldnets.dynamics.protocol import Filtered, State
-from worldnets.dynamics.state import CarriedState, Carry, RSSMState, map_tensors
-from worldnets.layers.base import placement, required
+from worldnets.dynamics.state import CarriedState, RSSMState, map_tensors
+from worldnets.layers.base import Carry, placement, required
 
 
 class RecurrentDynamics(LatentDynamics[CarriedState]):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from worldnets.dynamics.base import LatentDynamics
 from worldnets.dynamics.latents import Latent
 from worldnets.dynamics.protocol import Filtered, State
-from worldnets.dynamics.state import CarriedState, Carry, RSSMState
-from worldnets.layers.base import placement
+from worldnets.dynamics.state import CarriedState, RSSMState
+from worldnets.layers.base import Carry, placement
 
 
 class RSSM(LatentDynamics[RSSMState]):

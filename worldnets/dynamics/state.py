@@ -8,10 +8,10 @@ from torch import Tensor
 
 from worldnets._private import pytree
 from worldnets.dynamics.protocol import Index
+from worldnets.layers.base import Carry
 from worldnets.spaces.values import Device
 
 Tree = TypeVar("Tree")
-Carry = tuple[Tensor, ...]
 
 
 def map_tensors(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:

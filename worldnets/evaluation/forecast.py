@@ -56,6 +56,12 @@ def forecast(
         seen = torch.cat([part.states.features for part in filtered], 1)
         readings = [_read(model, x) for x in (seen, *(dream.features for dream in dreams))]
     truth = {model.obs_space.label(key): (model.obs_space.leaves[key], x) for key, x in obs.items()}
+    if model.decoder is None or model.config.objective != "reconstruction":
+        # With no decoder to go by, the dreams are held against the latents that the model infers.
+        latents = torch.cat([part.states.stoch for part in filtered], 1).float()
+        truth["dynamics"] = Vector(latents.shape[-1:]), latents
+        for reading, x in zip(readings, (latents, *(dream.stoch for dream in dreams)), strict=True):
+            reading["dynamics"] = x.float()
     if model.reward is not None:
         truth["reward"] = Vector(()), as_tensor(batch["reward"], device)
     return {

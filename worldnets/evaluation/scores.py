@@ -65,7 +65,12 @@ def evaluate(
         drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
         for name, result in _forecast_twice(model, drawn, context).items():
             if not done:
-                means[name] = _mean_value(replay, name, result.spec, rng).to(result.truth.device)
+                if name == "dynamics":  # latents are in no replay
+                    means[name] = result.truth.mean((0, 1))
+                else:
+                    means[name] = _mean_value(replay, name, result.spec, rng).to(
+                        result.truth.device
+                    )
                 shown[name] = result.first(_SHOWN)
             for kind, guess in _guesses(result, means[name], context).items():
                 errors = _errors(result.spec, guess, result.truth[:, context:])

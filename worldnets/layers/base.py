@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from worldnets import _private
 
 Module = TypeVar("Module", bound=nn.Module)
+Carry = tuple[Tensor, ...]  # what a sequence layer keeps of the past, each `(*B, ...)`
 
 # `torch.compile(module)` holds the module under this name, which then shows up in every key.
 COMPILED = "_orig_mod"
@@ -150,3 +151,25 @@ def check_width(module: nn.Module, x: Tensor, width: int, name: str = "input") -
             f"{type(module).__name__} expects {name} of shape (..., {width}), got "
             f"{tuple(x.shape)}. Put the features on the last axis, or build it for that width."
         )
+
+
+def check_sequence(module: nn.Module, x: Tensor, width: int) -> None:
+    """Raise unless `x` is `(*B, T, width)`, with at least one step."""
+    check_width(module, x, width)
+    if x.dim() < 2 or not x.shape[-2]:
+        raise ValueError(
+            f"{type(module).__name__} expects shape (..., T, {width}) with T of 1 or more, got "
+            f"{tuple(x.shape)}. For a single step, pass x[..., None, :]."
+        )
+
+
+def resets_for(x: Tensor, is_first: Tensor | None) -> Tensor:
+    """`is_first` as bools `(*B, T)` beside `x` `(*B, T, width)`; for None, all False."""
+    if is_first is None:
+        return torch.zeros(x.shape[:-1], dtype=torch.bool, device=x.device)
+    if is_first.shape != x.shape[:-1]:
+        raise ValueError(
+            f"`is_first` must have one flag per step, {tuple(x.shape[:-1])}; got "
+            f"{tuple(is_first.shape)}."
+        )
+    return is_first.to(x.device, torch.bool)

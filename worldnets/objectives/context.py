@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets.dynamics.protocol import State
+from worldnets.dynamics import RSSMState, State
 from worldnets.spaces.batch import Batch
 
 
@@ -26,6 +26,12 @@ class Context(NamedTuple):
     posterior: Tensor
     generator: torch.Generator | None
     """The one that the model was called with."""
+
+
+def blank_context(features: Tensor, embed: Tensor, stoch: Tensor, actions: object = ()) -> Context:
+    """A context around these `(B, T, ...)`, to summarise an objective with."""
+    batch = Batch(obs=(), prev_action=actions, is_first=features[..., 0].bool())
+    return Context(batch, embed, RSSMState(features, stoch), features, stoch, stoch, None)
 
 
 # A loss is (B, T) or a scalar. Several come by key, and are then named "<objective>/<key>".

@@ -48,10 +48,15 @@ def continue_loss(head: ScalarHead, horizon: float | None, context: Context) -> 
 
 
 def reconstruction_losses(
-    decoder: MultiDecoder, space: Schema, keys: Sequence[str], context: Context
+    decoder: MultiDecoder,
+    space: Schema,
+    keys: Sequence[str],
+    shapes_features: bool,
+    context: Context,
 ) -> dict[str, Tensor]:
     """The decoder's loss on each of `keys`."""
-    predictions = space.flatten(decoder.predict(context.features), partial=True)
+    features = context.features if shapes_features else context.features.detach()
+    predictions = space.flatten(decoder.predict(features), partial=True)
     for key in keys:
         if key not in predictions:
             raise ValueError(

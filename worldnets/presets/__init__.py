@@ -7,6 +7,23 @@ Every preset takes changes to its fields as keywords:
 """
 
 from worldnets.presets.config import Config
-from worldnets.presets.published import dreamer_v1, dreamer_v2, dreamer_v3, dreamer_v3_2023
+from worldnets.presets.published import (
+    dreamer_v1,
+    dreamer_v2,
+    dreamer_v3,
+    dreamer_v3_2023,
+    r2dreamer,
+    state_space,
+    transformer,
+)
 
-__all__ = ["Config", "dreamer_v1", "dreamer_v2", "dreamer_v3", "dreamer_v3_2023"]
+__all__ = [
+    "Config",
+    "dreamer_v1",
+    "dreamer_v2",
+    "dreamer_v3",
+    "dreamer_v3_2023",
+    "r2dreamer",
+    "state_space",
+    "transformer",
+]

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from worldnets.init import Scheme
 from worldnets.observations.geometry import ImageNet
-from worldnets.presets.fields import Activation, Core, LatentKind, Norm, RewardOutput
+from worldnets.presets.fields import Activation, Core, LatentKind, Norm, ObjectiveKind, RewardOutput
 
 
 class Changes(TypedDict, total=False):
@@ -15,6 +15,10 @@ class Changes(TypedDict, total=False):
     hidden: int
     blocks: int
     core_layers: int
+    heads: int
+    kv_heads: int
+    window: int
+    state_size: int
     learn_initial: bool
     clip_actions: bool
     latent: LatentKind
@@ -50,6 +54,7 @@ class Changes(TypedDict, total=False):
     continue_layers: int
     continue_units: int | None
     horizon: float | None
+    objective: ObjectiveKind
     free_nats: float
     free_nats_over: Literal["step", "mean"]
     dynamics_weight: float

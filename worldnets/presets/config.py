@@ -12,13 +12,18 @@ from worldnets.dynamics import (
     GaussianLatent,
     GRUCore,
     Latent,
+    ParallelDynamics,
+    SequenceCore,
 )
 from worldnets.dynamics.actions import action_schema, action_width
 from worldnets.dynamics.latents import Networks
 from worldnets.layers.base import required
 from worldnets.layers.factories import ModuleType
+from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import Style
 from worldnets.layers.norm import LayerNorm, RMSNorm
+from worldnets.layers.transformer import TransformerBlock
+from worldnets.objectives import InfoNCE, RedundancyReduction
 from worldnets.objectives.heads import ScalarHead
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
@@ -93,6 +98,7 @@ class Config(Fields):
             "hidden": self.hidden,
             "prior_layers": self.prior_layers,
             "posterior_layers": self.posterior_layers,
+            "posterior_reads_deter": not self._is_parallel,
             **self._style,
         }
         if self.latent == "gaussian":
@@ -118,14 +124,32 @@ class Config(Fields):
             )
         widths = latent.deter_dim, latent.stoch_dim, action_width(action_schema(action_space))
         core = self._build_core(*widths) if core is None else core
+        if self._is_parallel:
+            return ParallelDynamics(core, latent, action_space, clip_actions=self.clip_actions)
         options = {"learn_initial": self.learn_initial, "clip_actions": self.clip_actions}
         return RSSM(core, latent, action_space, **options)
 
     def _build_core(self, deter_dim: int, stoch_dim: int, action_dim: int) -> nn.Module:
+        if self._is_parallel:
+            layers = [self._build_sequence_layer(deter_dim) for _ in range(self.core_layers)]
+            return SequenceCore(stoch_dim, action_dim, layers, self.hidden, **self._style)
         widths = deter_dim, stoch_dim, action_dim, self.hidden
         if self.core == "block_gru":
             return BlockGRUCore(*widths, blocks=self.blocks, layers=self.core_layers, **self._style)
         return GRUCore(*widths, layer_norm=self.core == "layer_norm_gru", **self._style)
+
+    def _build_sequence_layer(self, width: int) -> nn.Module:
+        if self.core == "transformer":
+            return TransformerBlock(width, self.heads, kv_heads=self.kv_heads, window=self.window)
+        if self.core == "state_space":
+            return StateSpaceLayer(width, self.state_size)
+        return MinGRU(width, width)
+
+    def _build_objectives(self, embed_dim: int) -> dict[str, nn.Module]:
+        if self.objective == "reconstruction":
+            return {}
+        kind = RedundancyReduction if self.objective == "redundancy" else InfoNCE
+        return {self.objective: kind(self.feature_dim, embed_dim)}
 
     def build_reward(self) -> ScalarHead:
         """The reward head, on `(*B, feature_dim)`."""

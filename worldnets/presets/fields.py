@@ -10,7 +10,8 @@ import numpy as np
 from worldnets.init import Scheme
 from worldnets.observations.geometry import ImageNet
 
-Core = Literal["block_gru", "layer_norm_gru", "gru"]
+Core = Literal["block_gru", "layer_norm_gru", "gru", "transformer", "state_space", "min_gru"]
+ObjectiveKind = Literal["reconstruction", "redundancy", "infonce"]
 LatentKind = Literal["categorical", "gaussian"]
 Norm = Literal["rms", "layer", "none"]
 RewardOutput = Literal["two_hot", "symlog_two_hot", "gaussian"]
@@ -28,7 +29,8 @@ class Fields:
 
     # The core
     core: Core = "block_gru"
-    """The deterministic step: DreamerV3's block GRU, V2's GRU with a norm, or V1's standard one."""
+    """The deterministic step: DreamerV3's block GRU, V2's GRU with a norm or V1's standard one,
+    in an RSSM. Or one of the three that train in parallel over time."""
     deter: int = 2048
     """The width of the deterministic state."""
     hidden: int = 256
@@ -36,7 +38,15 @@ class Fields:
     blocks: int = 8
     """The groups of a block GRU; it divides `deter`."""
     core_layers: int = 1
-    """The hidden layers of a block GRU."""
+    """The hidden layers of a block GRU, or the layers of a parallel core."""
+    heads: int = 8
+    """A transformer's query heads."""
+    kv_heads: int = 2
+    """A transformer's key and value heads; it divides `heads`."""
+    window: int = 64
+    """The steps that each of a transformer's layers sees, the current one included."""
+    state_size: int = 128
+    """The complex states of each state-space layer."""
     learn_initial: bool = False
     """Start an episode from a learned state, not from zeros."""
     clip_actions: bool = True
@@ -117,6 +127,9 @@ class Fields:
     """The continuation target is scaled by 1 - 1 / horizon; None leaves it at 1."""
 
     # The loss
+    objective: ObjectiveKind = "reconstruction"
+    """What shapes the features. With another than the first, a model has no decoder by default;
+    given `decoder=True`, it has one that learns on stopped gradients, to look at."""
     free_nats: float = 1.0
     """The floor under both KL losses."""
     free_nats_over: Literal["step", "mean"] = "step"
@@ -143,6 +156,14 @@ class Fields:
             raise ValueError(f"`unimix` is a share from 0 to 1, got {self.unimix}.")
         if self.horizon is not None and self.horizon <= 1:
             raise ValueError(f"`horizon` must be above 1, or None; got {self.horizon}.")
+        if self._is_parallel and (self.learn_initial or not self.core_layers):
+            raise ValueError(
+                f"A {self.core} core needs `core_layers` of at least 1, and no `learn_initial`."
+            )
+
+    @property
+    def _is_parallel(self) -> bool:
+        return self.core in ("transformer", "state_space", "min_gru")
 
     @property
     def stoch_dim(self) -> int:

@@ -28,6 +28,25 @@ def dreamer_v3(size: str = "12m", **changes: Unpack[Changes]) -> Config:
     return dataclasses.replace(config, **changes)
 
 
+def transformer(size: str = "12m", **changes: Unpack[Changes]) -> Config:
+    """`dreamer_v3` with two transformer blocks as dynamics, after STORM (Zhang et al. 2023)."""
+    config = dreamer_v3(size, core="transformer", core_layers=2, dynamics_weight=0.5)
+    config = dataclasses.replace(config, deter=2 * config.units)
+    return dataclasses.replace(config, **changes)
+
+
+def state_space(size: str = "12m", **changes: Unpack[Changes]) -> Config:
+    """`dreamer_v3` with four state-space layers as dynamics, after R2I (Samsami et al. 2024)."""
+    config = dreamer_v3(size, core="state_space", core_layers=4, dynamics_weight=0.5)
+    config = dataclasses.replace(config, deter=3 * config.units, state_size=config.units // 2)
+    return dataclasses.replace(config, **changes)
+
+
+def r2dreamer(size: str = "12m", **changes: Unpack[Changes]) -> Config:
+    """`dreamer_v3` with R2-Dreamer's redundancy reduction in place of the decoder."""
+    return dataclasses.replace(dreamer_v3(size, objective="redundancy"), **changes)
+
+
 def dreamer_v3_2023(size: str = "S", **changes: Unpack[Changes]) -> Config:
     """DreamerV3 as first published (Hafner et al. 2023), in the sizes XS, S, M, L and XL.
 

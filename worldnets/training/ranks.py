@@ -11,6 +11,11 @@ from torch import Tensor
 _MPI_METHODS = ("Get_rank", "Get_size", "Allreduce", "Bcast")
 
 
+def is_distributed() -> bool:
+    """Whether `torch.distributed` has a default process group."""
+    return dist.is_available() and dist.is_initialized()
+
+
 class Ranks:
     """The processes of `comm`: a process group, an mpi4py-style communicator, or None.
 
@@ -19,7 +24,7 @@ class Ranks:
     """
 
     def __init__(self, comm: Any = None) -> None:
-        if comm is None and dist.is_available() and dist.is_initialized():
+        if comm is None and is_distributed():
             comm = dist.group.WORLD
         elif comm is None and importlib.util.find_spec("mpi4py"):
             from mpi4py import MPI

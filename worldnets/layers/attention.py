@@ -1,0 +1,183 @@
+"""Self-attention: within a set of tokens, or causally over a bounded window of time."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from worldnets.functional import at_least_float32, upcast
+from worldnets.layers.base import Carry, Composite, as_size, check_sequence, placement, resets_for
+from worldnets.layers.linear import Linear
+from worldnets.layers.norm import RMSNorm
+
+
+class Attention(Composite):
+    """Multi-head self-attention with rotary positions, and normalised queries and keys.
+
+    Args:
+        width: Of the input and the output. Each head gets an even share, of even size.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which divides `heads`; by default as many.
+        window: Each step sees itself and the `window - 1` before it, within its episode. Time and
+            memory then grow linearly with the length. With None, every token sees all.
+        soft_cap: Squash the logits into this range with a tanh.
+
+    Shape: `(*B, T, width)` to the same, and a carry.
+
+    >>> layer, x = Attention(32, 4, window=8), torch.randn(2, 20, 32)
+    >>> _, cache = layer(x[:, :19])
+    >>> torch.allclose(layer(x[:, 19:], carry=cache)[0], layer(x)[0][:, 19:], atol=1e-5)
+    True
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int = 8,
+        *,
+        kv_heads: int | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_dim = self.output_dim = width = as_size(width, "width")
+        self.heads = heads = as_size(heads, "heads")
+        self.kv_heads = heads if kv_heads is None else as_size(kv_heads, "kv_heads")
+        if width % (2 * heads) or heads % self.kv_heads:
+            raise ValueError(
+                "`width` must be a multiple of 2 * `heads`, and `heads` one of `kv_heads`; got "
+                f"{width}, {heads} and {self.kv_heads}."
+            )
+        if soft_cap is not None and not soft_cap > 0:
+            raise ValueError(f"`soft_cap` must be positive, or None; got {soft_cap}.")
+        self.window = None if window is None else as_size(window, "window", 2)
+        self.head_dim, self.soft_cap = width // heads, soft_cap
+        self.qkv = Linear(width, width + 2 * self.kv_heads * self.head_dim, bias=False)
+        self.query_norm, self.key_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+        self.out = Linear(width, width, bias=False)
+
+    def initial(self, *lead: int) -> Carry:
+        """An empty cache of keys and values, with a 1 for each in use. Without a window, ()."""
+        if self.window is None:
+            return ()
+        (device, dtype), slots = placement(self), (*lead, self.window - 1)
+        shapes = *[(*slots, self.kv_heads, self.head_dim)] * 2, slots
+        return tuple(torch.zeros(shape, device=device, dtype=dtype) for shape in shapes)
+
+    def forward(
+        self,
+        x: Tensor,
+        is_first: Tensor | None = None,
+        carry: Carry | None = None,
+        *,
+        every_step: bool = False,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Carry]:
+        """The output, and the carry from which the sequence can go on.
+
+        Args:
+            x: `(*B, T, width)`.
+            is_first: `(*B, T)`. Nothing from before such a step reaches it or a later one.
+            carry: From the steps before `x`; None starts afresh.
+            every_step: Return the carry after each step, `(*B, T, ...)`, not the last alone.
+            mask: Without a window, bool `(T, T)`: whether each row's token sees each column's.
+        """
+        check_sequence(self, x, self.input_dim)
+        if mask is not None if self.window else is_first is not None or carry:
+            raise ValueError(
+                "`is_first` and `carry` need a `window`, and `mask` needs none; this Attention has "
+                f"window={self.window}."
+            )
+        lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
+        heads = self.qkv(x.reshape(rows, *x.shape[-2:])).unflatten(-1, (-1, self.head_dim))
+        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
+        query, key = self.query_norm(query), self.key_norm(key)
+        if self.window is None:
+            return self.out(self._attend(query, key, value, mask)).view(x.shape), ()
+        reset = resets_for(x, is_first).reshape(rows, x.shape[-2])
+        before = self.initial(*lead) if carry is None else carry
+        cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
+        y, cache = self._over_time(query, key, value, reset, cache, every_step)
+        return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
+
+    def _over_time(
+        self, query: Tensor, key: Tensor, value: Tensor, reset: Tensor, cache: Carry, every: bool
+    ) -> tuple[Tensor, Carry]:
+        """Keys are cached before they are rotated, so positions never grow with time."""
+        (old_keys, old_values, used), length = cache, query.shape[1]
+        past, episode = used.shape[1], reset.cumsum(1)
+        keys = torch.cat((old_keys, key.to(old_keys.dtype)), 1)
+        values = torch.cat((old_values, value.to(old_values.dtype)), 1)
+        episodes = torch.cat((torch.where(used == 0, -1, 0), episode), 1)
+
+        y = self._in_chunks(query, keys.to(query.dtype), values.to(query.dtype), episodes)
+
+        if every:
+            keys, values, episodes = (_spans(z[:, 1:], past, 1) for z in (keys, values, episodes))
+            return y, (keys, values, (episodes == episode[..., None]).to(used.dtype))
+        in_use = episodes[:, length:] == episode[:, -1:]
+        return y, (keys[:, length:], values[:, length:], in_use.to(used.dtype))
+
+    def _in_chunks(self, query: Tensor, keys: Tensor, values: Tensor, episodes: Tensor) -> Tensor:
+        """Each chunk of queries reads its own steps, and the window before them."""
+        length, past = query.shape[1], keys.shape[1] - query.shape[1]
+        size = min(length, past + 1)
+        query, keys, values, episodes = (
+            F.pad(z, (0, 0) * (z.dim() - 2) + (0, -length % size)) if length % size else z
+            for z in (query, keys, values, episodes)
+        )
+        query = query.unflatten(1, (query.shape[1] // size, size))
+        keys, values, episodes = (_spans(z, past + size, size) for z in (keys, values, episodes))
+        steps = torch.arange(past + size, device=query.device)
+        age = steps[past:, None] - steps
+        sees = (episodes[..., past:, None] == episodes[..., None, :]) & (age >= 0) & (age <= past)
+
+        # A masked NaN would still spread. So it is taken out, and put back where it is seen.
+        spoilt = (sees & ~(_is_finite(keys) & _is_finite(values))[..., None, :]).any(-1)
+        clean = (z.nan_to_num(0, 0, 0).flatten(0, 1) for z in (query, keys, values))
+        y = self._attend(*clean, sees.flatten(0, 1)[:, None]).unflatten(0, query.shape[:2])
+        y = torch.where((spoilt | ~_is_finite(query))[..., None], math.nan, y)
+        return y.flatten(1, 2)[:, :length]
+
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """`(N, T, heads, D)` to `(N, T, width)`. The queries stand at the last T of the keys."""
+        length, shared = query.shape[1], self.heads // self.kv_heads
+        query, keys = _rotated(query, keys.shape[1] - length), _rotated(keys, 0)
+        # Heads that share their keys become further rows, so that no key is copied.
+        query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
+        keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        mask = None if mask is None else mask.tile(shared, 1)
+        if self.soft_cap is None:
+            y = F.scaled_dot_product_attention(query, keys, values, mask)
+        else:
+            logits = upcast(query @ keys.mT) * (self.head_dim**-0.5 / self.soft_cap)
+            logits = self.soft_cap * logits.tanh()
+            logits = logits if mask is None else torch.where(mask, logits, -math.inf)
+            y = logits.softmax(-1).to(values.dtype) @ values
+        return rearrange(y, "n g (s t) d -> n t (g s d)", s=shared)
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        return (self._zeros((1, self.input_dim)),)
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, kv_heads={self.kv_heads}, window={self.window}"
+
+
+def _spans(x: Tensor, size: int, stride: int) -> Tensor:
+    """`(N, T, ...)` as overlapping views `(N, spans, size, ...)`."""
+    return x[:, None] if x.shape[1] == size else x.unfold(1, size, stride).movedim(-1, 2)
+
+
+def _is_finite(x: Tensor) -> Tensor:
+    return x.detach().sum((-2, -1)).isfinite()
+
+
+def _rotated(x: Tensor, first: int) -> Tensor:
+    """Rotary positions (Su et al. 2021) for `(N, T, heads, D)`, counted from `first`."""
+    half, wide = x.shape[-1] // 2, at_least_float32(x.dtype)
+    rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=wide) / half)
+    angles = torch.arange(first, first + x.shape[1], device=x.device)[:, None, None] * rates
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.addcmul(x * cos.tile(2), x.roll(half, -1), torch.cat((-sin, sin), -1))

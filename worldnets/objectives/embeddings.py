@@ -1,0 +1,107 @@
+"""Objectives on the encoder's output, which can stand in for a decoder. Each is one scalar."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worldnets._tensors import noise_like
+from worldnets.functional import upcast
+from worldnets.layers.base import Composite, as_size, check_width
+from worldnets.layers.linear import Linear
+from worldnets.objectives.context import Context, blank_context
+
+
+class _Projecting(Composite):
+    """Compares one linear map of the features with the embedding, which is held fixed."""
+
+    def __init__(self, feature_dim: int, embed_dim: int) -> None:
+        super().__init__()
+        widths = as_size(feature_dim, "feature_dim"), as_size(embed_dim, "embed_dim")
+        self.projection = Linear(*widths, bias=False)
+
+    def _pair(self, context: Context) -> tuple[Tensor, Tensor]:
+        """Both `(B T, embed_dim)`."""
+        check_width(self, context.features, self.projection.in_features, "features")
+        check_width(self, context.embed, self.projection.out_features, "an embedding")
+        projected, embed = self.projection(context.features), context.embed.detach()
+        return upcast(projected).flatten(0, -2), upcast(embed).flatten(0, -2)
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        embed, features = (self._zeros((2, width)) for width in self.projection.weight.shape)
+        return (blank_context(features, embed, features),)
+
+
+class RedundancyReduction(_Projecting):
+    """R2-Dreamer's loss, after Barlow Twins (Zbontar et al. 2021).
+
+    Over a batch, each projected dimension should correlate with its own dimension of the
+    embedding, and with no other.
+
+    Args:
+        feature_dim, embed_dim: The model's.
+        off_diagonal: The weight of the correlations with other dimensions.
+    """
+
+    loss_weight = 0.05
+
+    def __init__(self, feature_dim: int, embed_dim: int, off_diagonal: float = 5e-4) -> None:
+        super().__init__(feature_dim, embed_dim)
+        self.off_diagonal = off_diagonal
+
+    def forward(self, context: Context) -> Tensor:
+        projected, embed = map(_standardized, self._pair(context))
+        correlation = upcast(projected.T @ embed) / torch.sym_max(embed.shape[0], 1)
+        own = correlation.diagonal()
+        others = correlation.square().sum() - own.square().sum()
+        return (own - 1).square().sum() + self.off_diagonal * others
+
+
+def _standardized(x: Tensor) -> Tensor:
+    """Each column. Unlike `torch.std`, a norm has a gradient where a column is constant."""
+    centred = x - x.mean(0)
+    deviation = torch.linalg.vector_norm(centred, dim=0) * torch.sym_max(x.shape[0] - 1, 1) ** -0.5
+    return centred / (deviation + 1e-8)
+
+
+class InfoNCE(_Projecting):
+    """The contrastive loss (van den Oord et al. 2018): each row picks out its own embedding.
+
+    Args:
+        feature_dim, embed_dim: The model's.
+    """
+
+    loss_weight = 1.0
+
+    def forward(self, context: Context) -> Tensor:
+        projected, embed = self._pair(context)
+        picked = F.log_softmax(upcast(projected @ embed.T), -1).diagonal()
+        return -picked.sum() / torch.sym_max(embed.shape[0], 1)
+
+
+class SIGReg(Composite):
+    """Pulls each step's batch of embeddings toward a standard normal (Balestriero and LeCun 2025).
+
+    Along random directions, it compares their characteristic function with the normal's. Normal
+    embeddings give about 1.05, and collapsed ones 0.4 times the batch size. It only keeps them
+    spread out, so use it beside a loss that predicts.
+
+    Args:
+        directions: Drawn anew in each call.
+        knots: The points from 0 to 3 at which the functions are compared.
+    """
+
+    loss_weight = 0.09
+
+    def __init__(self, directions: int = 1024, knots: int = 17) -> None:
+        super().__init__()
+        self.directions, self.knots = as_size(directions, "directions"), as_size(knots, "knots", 2)
+
+    def forward(self, context: Context) -> Tensor:
+        embed = upcast(context.embed)
+        like = embed.new_empty(embed.shape[-1], self.directions)
+        directions = F.normalize(noise_like(torch.randn, like, context.generator), dim=0)
+        t = torch.linspace(0, 3, self.knots, device=embed.device, dtype=embed.dtype)
+        normal, angles = (-t.square() / 2).exp(), upcast(embed @ directions)[..., None] * t
+        error = (angles.cos().mean(0) - normal).square() + angles.sin().mean(0).square()
+        # Twice the integral from 0, since the error is even in t.
+        return embed.shape[0] * 2 * torch.trapezoid(normal * error, t).mean()
