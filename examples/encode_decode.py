@@ -23,7 +23,7 @@ import worldnets as wn
 SIZES = ["demo", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
 STEPS, CONTEXT, HORIZON = 1800, 5, 15
 # Changes to the 1m size. A pendulum's angle is continuous, so a small Gaussian latent suits it.
-DEMO = {"depth": 8, "kernel": 3, "classes": 8}
+DEMO = {"depth": 8, "kernel": 3, "classes": 8, "window": 8}
 PENDULUM_DEMO = {
     "latent": "gaussian",
     "stoch": 8,
@@ -32,7 +32,8 @@ PENDULUM_DEMO = {
     "kernel": 3,
     "bins": 63,
 }
-PENDULUM_DEMO |= {"free_nats": 0.1, "representation_weight": 0.3}
+PENDULUM_DEMO |= {"free_nats": 0.1, "representation_weight": 0.3, "dynamics_weight": 1.0}
+PENDULUM_DEMO |= {"window": 4}  # a transformer must not look further back than it did in training
 
 
 def collect(env, rows, seed, hold, label):

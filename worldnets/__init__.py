@@ -2,6 +2,7 @@
 
 from worldnets import (
     distributions,
+    dreamer4,
     dynamics,
     evaluation,
     functional,
@@ -30,10 +31,12 @@ from worldnets.layers.linear import BlockLinear, NormedLinear
 from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import MLP, EnsembleMLP
 from worldnets.layers.norm import ChannelRMSNorm, LayerNorm, LayerNormChannelLast, RMSNorm, SimNorm
+from worldnets.layers.patches import patchify, unpatchify
 from worldnets.layers.recurrent import BlockGRUCell, LayerNormGRUCell
 from worldnets.layers.resample import PooledConv2d, UpsampleConv2d
 from worldnets.layers.residual import ResidualCNN, ResidualMLP
 from worldnets.layers.scan import linear_scan
+from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
 from worldnets.objectives.heads import ScalarHead
 from worldnets.observations.decoder import MultiDecoder
@@ -88,6 +91,7 @@ __all__ = [
     "ScalarHead",
     "SequenceReplay",
     "SimNorm",
+    "SpaceTimeTransformer",
     "StateSpaceLayer",
     "SwiGLU",
     "TransformerBlock",
@@ -101,6 +105,7 @@ __all__ = [
     "create_layer_with_args",
     "create_layers",
     "distributions",
+    "dreamer4",
     "dynamics",
     "evaluate",
     "evaluation",
@@ -116,6 +121,7 @@ __all__ = [
     "load_dreamerv3",
     "miniblock",
     "objectives",
+    "patchify",
     "per_layer_ortho_init_weights",
     "polyak_update",
     "presets",
@@ -127,4 +133,5 @@ __all__ = [
     "spaces",
     "summary",
     "training",
+    "unpatchify",
 ]

@@ -6,13 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets.dynamics import Filtered
-from worldnets.layers.base import evaluating
+from worldnets.dreamer4 import Dreamer4
+from worldnets.dynamics import Filtered, State
+from worldnets.dynamics.state import map_tensors
+from worldnets.layers.base import evaluating, placement
 from worldnets.spaces import Discrete, Schema, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import as_tensor
 from worldnets.world_model import WorldModel
+
+Forecaster = WorldModel | Dreamer4
+Reading = dict[str, Tensor]  # one value `(B, T, ...)` for each name
 
 
 class Forecast(NamedTuple):
@@ -38,44 +43,80 @@ def cut(space: Schema, value: object, rows: slice, steps: slice) -> object:
 
 @torch.no_grad()
 def forecast(
-    model: WorldModel, batch: Batch, context: int, plans: Iterable[object]
+    model: Forecaster, batch: Batch, context: int, plans: Iterable[object], seed: int = 0
 ) -> dict[str, Forecast]:
     """By the names of `out.losses`. Each plan is the actions `(B, H, ...)` after the context."""
-    device, every = model._placement()[0], slice(None)
-    obs, space = model.obs_space.tensors(batch["obs"], device)[0], model.action_space
+    space = model.obs_space
     with evaluating(model):
-        embed = model._embed(model.obs_space.unflatten(obs))
-        filtered: list[Filtered] = []
-        for steps in [slice(context), slice(context, None)][: 1 + (embed.shape[1] > context)]:
-            rows = embed[:, steps], cut(space, batch["prev_action"], every, steps)
-            state = filtered[-1].last if filtered else None
-            filtered.append(
-                model.dynamics.filter(*rows, batch["is_first"][:, steps], state, sample=False)
-            )
-        dreams = [model.dynamics.imagine(filtered[0].last, plan, sample=False) for plan in plans]
-        seen = torch.cat([part.states.features for part in filtered], 1)
-        readings = [_read(model, x) for x in (seen, *(dream.features for dream in dreams))]
-    truth = {model.obs_space.label(key): (model.obs_space.leaves[key], x) for key, x in obs.items()}
-    if model.decoder is None or model.config.objective != "reconstruction":
-        # With no decoder to go by, the dreams are held against the latents that the model infers.
-        latents = torch.cat([part.states.stoch for part in filtered], 1).float()
-        truth["dynamics"] = Vector(latents.shape[-1:]), latents
-        for reading, x in zip(readings, (latents, *(dream.stoch for dream in dreams)), strict=True):
-            reading["dynamics"] = x.float()
-    if model.reward is not None:
-        truth["reward"] = Vector(()), as_tensor(batch["reward"], device)
+        if isinstance(model, Dreamer4):
+            readings, truth = _by_denoising(model, batch, context, plans, seed), {}
+        else:
+            readings, truth = _by_filtering(model, batch, context, plans)
+    obs, _ = space.tensors(batch["obs"], placement(model)[0])
+    truth |= {space.label(key): (space.leaves[key], x) for key, x in obs.items()}
     return {
         name: Forecast(*truth[name], values, [each[name] for each in readings[1:]])
         for name, values in readings[0].items()
     }
 
 
-def _read(model: WorldModel, features: Tensor) -> dict[str, Tensor]:
-    space, values = model.obs_space, {}
+def _by_filtering(
+    model: WorldModel, batch: Batch, context: int, plans: Iterable[object]
+) -> tuple[list[Reading], dict[str, tuple[Spec, Tensor]]]:
+    """The reconstruction and then each dream, and the truth of all that is no observation."""
+    device, every = model._placement()[0], slice(None)
+    embed = model._embed(
+        model.obs_space.unflatten(model.obs_space.tensors(batch["obs"], device)[0])
+    )
+    filtered: list[Filtered] = []
+    for steps in [slice(context), slice(context, None)][: 1 + (embed.shape[1] > context)]:
+        actions = cut(model.action_space, batch["prev_action"], every, steps)
+        rows = embed[:, steps], actions, batch["is_first"][:, steps]
+        state = filtered[-1].last if filtered else None
+        filtered.append(model.dynamics.filter(*rows, state, sample=False))
+    seen = map_tensors(lambda *parts: torch.cat(parts, 1), *(part.states for part in filtered))
+    dreams = [model.dynamics.imagine(filtered[0].last, plan, sample=False) for plan in plans]
+    readings = [_read(model, states) for states in (seen, *dreams)]
+    truth: dict[str, tuple[Spec, Tensor]] = {
+        "dynamics": (Vector(seen.stoch.shape[-1:]), seen.stoch.float())
+    }
+    if model.reward is not None:
+        truth["reward"] = Vector(()), as_tensor(batch["reward"], device)
+    return readings, truth
+
+
+def _read(model: WorldModel, states: State) -> Reading:
+    features = states.features
     decoded = None if model.decoder is None else model.decoder.predict(features)
-    for key, prediction in space.flatten(decoded, partial=True).items():
-        discrete = isinstance(space.leaves[key], Discrete)
-        values[space.label(key)] = prediction.mode if discrete else prediction.mean
+    values = _point_values(model.obs_space, decoded)
     if model.reward is not None:
         values["reward"] = model.reward.predict(features).mean
+    if model.decoder is None or model.config.objective != "reconstruction":
+        # With no decoder to go by, dreams are held against the latents that the model infers.
+        values["dynamics"] = states.stoch.float()
     return values
+
+
+def _by_denoising(
+    model: Dreamer4, batch: Batch, context: int, plans: Iterable[object], seed: int
+) -> list[Reading]:
+    """The reconstruction and then each dream. All dreams share their noise."""
+    tokenizer, dynamics, first = model.tokenizer, model.dynamics, batch["is_first"]
+    latents, _ = tokenizer.encode(batch["obs"], first)
+    generator = torch.Generator(latents.device).manual_seed(seed)
+    actions = cut(model.action_space, batch["prev_action"], slice(None), slice(context))
+    start = dynamics.observe(latents[:, :context], actions, first[:, :context], generator=generator)
+    _, decoder_start = tokenizer.decode(latents[:, :context], first[:, :context])
+    decoded = [tokenizer.decode(latents, first)[0]]
+    for plan in plans:
+        steps = min(4, dynamics.max_steps)
+        dream, _ = dynamics.imagine(start, plan, steps, generator=generator.manual_seed(seed + 1))
+        decoded.append(tokenizer.decode(dream, None, decoder_start)[0])
+    return [_point_values(model.obs_space, each) for each in decoded]
+
+
+def _point_values(space: Schema, predictions: object) -> Reading:
+    return {
+        space.label(key): x.mode if isinstance(space.leaves[key], Discrete) else x.mean
+        for key, x in space.flatten(predictions, partial=True).items()
+    }

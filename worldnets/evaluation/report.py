@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worldnets.evaluation.forecast import Forecast, forecast
+from worldnets.evaluation.forecast import Forecast, Forecaster, forecast
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.layers.base import unwrap
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
-from worldnets.world_model import WorldModel
 
 _USES_ACTIONS = 1.1  # the least factor by which shuffled actions must raise the error
 
@@ -85,7 +84,7 @@ class Report:
 
 
 def what_if(
-    model: WorldModel,
+    model: Forecaster,
     start: Batch,
     plans: Mapping[str, object],
     key: str | None = None,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets.evaluation.forecast import Forecast, cut, forecast
+from worldnets.evaluation.forecast import Forecast, Forecaster, cut, forecast
 from worldnets.evaluation.report import Report
 from worldnets.layers.base import as_size, unwrap
 from worldnets.observations import keys
@@ -15,7 +15,6 @@ from worldnets.replay import SequenceReplay
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
-from worldnets.world_model import WorldModel
 
 _BATCH_VALUES, _BATCH_ROWS = 2**22, 2**12  # a batch holds at most so many of each, or one window
 _MEAN_VALUES = 2**28  # of a larger column, a random share of the rows gives the mean
@@ -36,17 +35,18 @@ def evaluate(
     every latent. Its training mode and all random states are left as they were.
 
     Args:
-        model: A `WorldModel`, which may be compiled or wrapped in DistributedDataParallel.
+        model: A `WorldModel`, which may be compiled or wrapped in DistributedDataParallel. Or a
+            `Dreamer4`, which draws each frame in four steps.
         replay: Gives the windows, each inside one episode, and the mean value.
         context, horizon: Steps seen, and steps predicted.
         windows: How many are drawn, with replacement.
-        seed: Of that draw.
+        seed: Of the draws.
 
     Returns:
         A `Report`: print it, read its `errors`, or draw it.
     """
     model = unwrap(model)
-    if not isinstance(model, WorldModel) or not isinstance(replay, SequenceReplay):
+    if not isinstance(model, Forecaster) or not isinstance(replay, SequenceReplay):
         raise TypeError(
             f"wn.evaluate takes a WorldModel and a SequenceReplay, got {type(model).__name__} and "
             f"{type(replay).__name__}."
@@ -63,7 +63,7 @@ def evaluate(
         # One window more than is scored, so that each can borrow the actions of the next.
         count = min(batch_size, windows - done) + 1
         drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
-        for name, result in _forecast_twice(model, drawn, context).items():
+        for name, result in _forecast_twice(model, drawn, context, seed + 2 * done).items():
             if not done:
                 if name == "dynamics":  # latents are in no replay
                     means[name] = result.truth.mean((0, 1))
@@ -82,7 +82,9 @@ def evaluate(
     return Report(means_by_kind, context, horizon, windows, shown)
 
 
-def _forecast_twice(model: WorldModel, drawn: Batch, context: int) -> dict[str, Forecast]:
+def _forecast_twice(
+    model: Forecaster, drawn: Batch, context: int, seed: int
+) -> dict[str, Forecast]:
     """All windows but the last, under their own actions and under the next window's."""
     own, borrowed, every, ahead = slice(-1), slice(1, None), slice(None), slice(context, None)
     batch = Batch(
@@ -92,7 +94,7 @@ def _forecast_twice(model: WorldModel, drawn: Batch, context: int) -> dict[str, 
         reward=drawn["reward"][own],
     )
     plans = [cut(model.action_space, drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]
-    return forecast(model, batch, context, plans)
+    return forecast(model, batch, context, plans, seed)
 
 
 def _guesses(result: Forecast, mean: Tensor, context: int) -> dict[str, Tensor]:

@@ -4,21 +4,25 @@ import dataclasses
 import json
 import math
 import re
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
 from worldnets import _tree
 from worldnets.agents import Actor, Critic
+from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 from worldnets.layers.base import COMPILED
 from worldnets.presets import Config
 from worldnets.spaces import Schema
 from worldnets.world_model import WorldModel
 
-Saved = WorldModel | Actor | Critic
+Saved = WorldModel | Actor | Critic | Tokenizer | ShortcutDynamics | Dreamer4
 
-_TRAINING_SETTINGS = re.compile(r".*_weight|free_nats.*|slow_rate|m.._std|init")
+_SPACES, _HALVES = ("obs_space", "action_space"), ("tokenizer", "dynamics")
+_TRAINING_SETTINGS = re.compile(
+    r".*_weight|free_nats.*|slow_rate|m.._std|init|.*max_masked|.*context_noise"
+)
 
 
 def describe(model: Saved) -> dict[str, Any]:
@@ -35,12 +39,16 @@ def describe(model: Saved) -> dict[str, Any]:
             "encode_only": list(model.encode_only),
             "loss_weights": {name: float(x) for name, x in model.loss_weights.items()},
         }
+    if isinstance(model, Dreamer4):
+        parts = {name: describe(getattr(model, name)) for name in _HALVES}
+        config = {f"{name}.{k}": x for name in _HALVES for k, x in parts[name]["config"].items()}
+        return parts["tokenizer"] | parts["dynamics"] | {"kind": "Dreamer4", "config": config}
     # Attributes such as `min_std` may have been annealed since.
     config = {name: getattr(model, name, value) for name, value in model.arguments.items()}
     config = {name: "<your own>" if callable(x) else x for name, x in config.items()}
-    if isinstance(model, Actor):
-        return {"kind": "Actor", "config": config, "action_space": model.action_space.to_json()}
-    return {"kind": "Critic", "config": config}
+    spaces = {name: getattr(model, name).to_json() for name in _SPACES if hasattr(model, name)}
+    kind = next(kind for kind in get_args(Saved) if isinstance(model, kind))
+    return {"kind": kind.__name__, "config": config, **spaces}
 
 
 def build(description: dict[str, Any]) -> Saved:
@@ -49,7 +57,16 @@ def build(description: dict[str, Any]) -> Saved:
     with torch.device("meta"):
         if kind == "Critic":
             return Critic(**config)
+        if kind == "Tokenizer":
+            return Tokenizer(Schema.from_json(description["obs_space"]), **config)
         actions = Schema.from_json(description["action_space"], "action")
+        if kind == "ShortcutDynamics":
+            return ShortcutDynamics(actions, **config)
+        if kind == "Dreamer4":
+            tokenizer = Tokenizer(
+                Schema.from_json(description["obs_space"]), **_half(config, "tokenizer")
+            )
+            return Dreamer4(tokenizer, ShortcutDynamics(actions, **_half(config, "dynamics")))
         if kind == "Actor":
             return Actor(action_space=actions, **config)
         if kind != "WorldModel":
@@ -58,6 +75,10 @@ def build(description: dict[str, Any]) -> Saved:
         obs, decoder = Schema.from_json(description["obs_space"]), description.get("decoder", True)
         model = WorldModel(obs, actions, Config(**config), decoder=decoder, **options)
     return model
+
+
+def _half(config: dict[str, object], name: str) -> dict[str, Any]:
+    return {k.removeprefix(f"{name}."): x for k, x in config.items() if k.startswith(f"{name}.")}
 
 
 def loss_weights(description: dict[str, Any], model: Saved) -> dict[str, float]:
@@ -76,7 +97,7 @@ def loss_weights(description: dict[str, Any], model: Saved) -> dict[str, float]:
 def disagreement(description: dict[str, Any], model: Saved) -> str | None:
     """A setting of `model` under which the described weights would mean something else."""
     own = json.loads(json.dumps(describe(model)))
-    for name in ("kind", "obs_space", "action_space"):
+    for name in ("kind", *_SPACES):
         if own.get(name) != description.get(name):
             return f"its {name} is {own.get(name)}, but the file's is {description.get(name)}"
     for name, value in description["config"].items():
@@ -94,7 +115,7 @@ def check_size(description: dict[str, Any], tensors: int, elements: int) -> None
         count = len(value) if isinstance(value, list) else value if "layers" in name else 0
         if count > max(tensors, 64):  # the networks of absent keys have layers but no tensors
             raise ValueError(f"It claims {count} for `{name}`, but holds only {tensors} tensors.")
-    for name in {"obs_space", "action_space"} & set(description):
+    for name in description.keys() & _SPACES:
         for _, shape in _tree.leaves(description[name], _described_keys):
             if isinstance(shape, list) and math.prod(map(float, shape)) > elements:
                 raise ValueError(

@@ -40,8 +40,8 @@ def _saved_kind(model: nn.Module, call: str) -> blueprint.Saved:
     model = unwrap(model)
     if not isinstance(model, blueprint.Saved):
         raise TypeError(
-            f"{call} takes a WorldModel, an Actor or a Critic, got {type(model).__name__}. For any "
-            "other module, use its `state_dict`."
+            f"{call} takes a WorldModel, an Actor, a Critic or a part of Dreamer 4, got "
+            f"{type(model).__name__}. For any other module, use its `state_dict`."
         )
     return model
 
@@ -74,9 +74,9 @@ def _check_values(model: nn.Module, state: Mapping[str, Tensor], path: PathLike)
 
 
 def save(model: nn.Module, path: PathLike) -> None:
-    """Write a `WorldModel`, an `Actor` or a `Critic` to one safetensors file, atomically.
+    """Write a `WorldModel`, an `Actor`, a `Critic` or a part of Dreamer 4 to one file, atomically.
 
-    The file keeps the config, the spaces, the loss weights and the weights in their own dtype.
+    The safetensors file keeps the config, the spaces, the loss weights and the weights as they are.
     The model may be compiled or wrapped in DistributedDataParallel. One with parts of your own is
     opened with `load(path, into=model)`. Weights that are not finite are refused.
     """

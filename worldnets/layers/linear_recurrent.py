@@ -108,6 +108,8 @@ class StateSpaceLayer(_LinearRecurrence):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         size, like = len(self.log_step), self.log_step
+        if like.is_meta:  # loading a file must not cost an eigendecomposition of any claimed size
+            return
         frequencies, basis = _hippo(size)
         real, imag = like.new_tensor(basis.real), like.new_tensor(basis.imag)
         self.eigenvalues.copy_(like.new_tensor(np.concatenate((np.full(size, -0.5), frequencies))))

@@ -32,15 +32,15 @@ def _channels_last(spec: Image) -> str:
     return "".join(axis for axis in "HWTC" if axis in spec.layout)
 
 
-def _to_hwc(spec: Image, x: Tensor) -> Tensor:
+def to_hwc(spec: Image, x: Tensor) -> Tensor:
     """`(*B, *spec.shape)` to `(*B, H, W, spec.channels)`."""
     lead = x.shape[: x.dim() - len(spec.shape)]
     x = x.permute(_order(spec.layout, _channels_last(spec), x.dim()))
     return x.reshape(*lead, *spec.size, spec.channels)
 
 
-def _from_hwc(spec: Image, x: Tensor) -> Tensor:
-    """The inverse of `_to_hwc`."""
+def from_hwc(spec: Image, x: Tensor) -> Tensor:
+    """The inverse of `to_hwc`."""
     axes = _channels_last(spec)
     x = x.reshape(*x.shape[:-3], *(spec.shape[spec.layout.index(axis)] for axis in axes))
     return x.permute(_order(axes, spec.layout, x.dim()))
@@ -76,7 +76,7 @@ class ImageEncoder(Composite):
             self.cnns.append(CNN(width, group.channels, layer, activation=activation, **block))
 
     def _scaled(self, spec: Image, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        x = keys.scaling(spec, self.symlog).encode(_to_hwc(spec, raw), dtype)
+        x = keys.scaling(spec, self.symlog).encode(to_hwc(spec, raw), dtype)
         return x.sub_(0.5) if keys.is_unit_range(spec) else x  # a copy by now: raw is not float
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
@@ -216,5 +216,5 @@ class ImageDecoder(Composite):
             for (key, spec), piece in zip(group.specs.items(), pieces, strict=True):
                 if spec.dtype == "uint8":
                     piece = piece.sigmoid() if group.net == "pooled" else piece + 0.5
-                outputs[key] = _from_hwc(spec, piece)
+                outputs[key] = from_hwc(spec, piece)
         return outputs

@@ -1,0 +1,75 @@
+"""Dreamer 4's transformer, over the tokens of each frame and over time."""
+
+from torch import Tensor, nn
+
+from worldnets.layers.base import Carry, Composite, as_size, check_width, resets_for
+from worldnets.layers.norm import RMSNorm
+from worldnets.layers.transformer import TransformerBlock
+
+
+class SpaceTimeTransformer(Composite):
+    """Blocks that attend within a frame, of which every few attend over time instead.
+
+    A time block is causal, runs on each token slot apart, and stops at `is_first`.
+
+    Args:
+        width, heads, kv_heads, soft_cap: See `Attention`.
+        layers: The number of blocks.
+        time_every: Every so many of them, the last one is a time block.
+        window: The frames that a time block sees, the current one included.
+
+    Shape: `(*B, T, tokens, width)` to the same, and a carry of `(*B, tokens, ...)` tensors.
+
+    >>> import torch
+    >>> SpaceTimeTransformer(32, heads=4)(torch.zeros(2, 10, 17, 32))[0].shape
+    torch.Size([2, 10, 17, 32])
+    """
+
+    def __init__(
+        self,
+        width: int,
+        layers: int = 4,
+        *,
+        heads: int = 8,
+        kv_heads: int | None = None,
+        time_every: int = 4,
+        window: int = 64,
+        soft_cap: float | None = 50.0,
+    ) -> None:
+        super().__init__()
+        self.input_dim = self.output_dim = as_size(width, "width")
+        period, window = as_size(time_every, "time_every"), as_size(window, "window", 2)
+        self.windows = [
+            None if (i + 1) % period else window for i in range(as_size(layers, "layers"))
+        ]
+        self.blocks = nn.ModuleList(
+            TransformerBlock(width, heads, kv_heads=kv_heads, window=each, soft_cap=soft_cap)
+            for each in self.windows
+        )
+        self.norm = RMSNorm(width)
+
+    def forward(
+        self,
+        x: Tensor,
+        is_first: Tensor | None = None,
+        carry: Carry | None = None,
+        *,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Carry]:
+        """`is_first` is `(*B, T)`, and `mask` tells the tokens that each sees in its frame."""
+        check_width(self, x, self.input_dim)
+        if x.dim() < 3:
+            raise ValueError(f"Expected shape (..., T, tokens, width), got {tuple(x.shape)}.")
+        reset = resets_for(x[..., 0, :], is_first)[..., None].expand(x.shape[:-1]).mT
+        after: Carry = ()
+        for block, window in zip(self.blocks, self.windows, strict=True):
+            if window is None:
+                x, _ = block(x, mask=mask)
+            else:
+                before = None if carry is None else carry[len(after) : len(after) + 3]
+                x, cache = block(x.transpose(-3, -2), reset, before)
+                x, after = x.transpose(-3, -2), after + cache
+        return self.norm(x), after
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        return (self._zeros((1, 1, self.input_dim)),)
