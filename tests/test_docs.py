@@ -10,7 +10,8 @@ import worldnets as wn
 from tests.replay.demos import write_demos
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_ELSEWHERE = "saving.md", "extending.md"
 
 
@@ -35,11 +36,30 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert names["wn"] is wn
 
 
-def test_the_readme_example_is_short_and_trains():
-    (example,), names = blocks(PAGES[0]), {}
+def test_the_readmes_table_is_what_its_zoo_prints(capsys):
+    exec(blocks(README)[0], {})
+    (table,) = re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.S)
+    printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    assert set(table.splitlines()) <= set(printed)
+
+
+def test_the_readmes_world_model_is_short_and_trains():
+    example, names = blocks(README)[1], {}
     assert len([line for line in example.splitlines() if line]) <= 10
     exec(example, names)
     assert all(parameter.grad.isfinite().all() for parameter in names["model"].parameters())
+
+
+def test_every_page_preset_and_layer_is_listed():
+    readme, site = README.read_text("utf-8"), (ROOT / "mkdocs.yml").read_text("utf-8")
+    for page in ROOT.glob("docs/*.md"):
+        assert page.name in site and (f"(docs/{page.name})" in readme or page.stem == "index")
+    for name in set(wn.presets.__all__) - {"Config"}:
+        assert f"`presets.{name}(" in readme
+    zoo = (ROOT / "docs" / "layers.md").read_text("utf-8")
+    for name in wn.__all__:
+        if getattr(getattr(wn, name), "__module__", "").startswith("worldnets.layers"):
+            assert f"`{name}(" in zoo
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

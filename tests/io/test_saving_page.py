@@ -1,16 +1,25 @@
-import re
 from pathlib import Path
 
 import pytest
 
 from tests import official
+from tests.test_docs import blocks
+
+PAGE = Path(__file__).parents[2] / "docs" / "saving.md"
+
+
+def test_the_checkpoint_examples_run(tmp_path, monkeypatch):
+    checkpoint, own, *_ = blocks(PAGE)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(checkpoint + own, names)
+    assert "sigreg" in names["own"].loss_weights
 
 
 @pytest.mark.slow
-def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
+def test_the_other_examples_run(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
-    page = (Path(__file__).parents[2] / "docs" / "saving.md").read_text()
-    checkpoint, run, onnx, program = re.findall(r"```python\n(.*?)```", page, re.S)
+    checkpoint, _, run, onnx, program = blocks(PAGE)
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(checkpoint + onnx, names)
