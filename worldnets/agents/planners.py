@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from worldnets._tensors import constant, noise_like, violated
@@ -13,10 +14,11 @@ from worldnets.agents.actor import Actor
 from worldnets.agents.critic import Critic
 from worldnets.distributions.draws import draw_index
 from worldnets.dynamics import State, decode_actions, encode_actions
-from worldnets.dynamics.actions import action_specs
+from worldnets.dynamics.actions import action_specs, action_width
+from worldnets.functional import upcast
 from worldnets.layers.base import as_size
 from worldnets.spaces import Discrete
-from worldnets.spaces.values import as_tensor
+from worldnets.spaces.values import as_tensor, common_lead
 from worldnets.world_model import WorldModel
 
 
@@ -26,6 +28,9 @@ class Planner:
 
     It works on action codes: a normal for each continuous value, within its bounds, and a
     categorical for each discrete choice. A plan whose score is NaN ranks last.
+
+    Two additions to the published methods keep a short search from stalling: the current mean is
+    always a candidate, and a deviation at most halves in each iteration.
     """
 
     model: WorldModel
@@ -33,7 +38,7 @@ class Planner:
     horizon: int
     """The steps of a plan."""
     candidates: int
-    """The plans drawn for each environment in each iteration."""
+    """The plans imagined for each environment in each iteration."""
     elites: int
     """How many of the best are kept."""
     iterations: int
@@ -52,13 +57,20 @@ class Planner:
     _std_range: ClassVar[tuple[float, float]]  # the deviation starts at its upper end
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, WorldModel):
+            raise TypeError(f"A planner takes a WorldModel, got {type(self.model).__name__}.")
         for name in ("horizon", "candidates", "elites", "iterations", "proposals"):
             as_size(getattr(self, name), name)
-        if max(self.elites, self._proposals + 1) > self.candidates:
+        if max(self.elites, self._proposals + 2) > self.candidates:
             raise ValueError(
-                f"`candidates` must be at least `elites` ({self.elites}) and more than the "
+                f"`candidates` must be at least `elites` ({self.elites}), and two more than the "
                 f"actor's `proposals` ({self._proposals}); got {self.candidates}."
             )
+        if not 0 <= self.discount <= 1:
+            raise ValueError(f"`discount` must be from 0 to 1, got {self.discount}.")
+        taken = self.model.action_space
+        if (chosen := getattr(self.actor, "action_space", taken)) != taken:
+            raise ValueError(f"The actor chooses {chosen}, but the model takes {taken}.")
         if self.cost is None and self.model.reward is None:
             raise ValueError("The model has no reward head, so the planner needs a `cost`.")
 
@@ -85,20 +97,20 @@ class Planner:
             sample: False takes the best guess, where the planner would draw among its elites.
             generator: The source of all noise.
         """
-        space, is_choice = self.model.action_space, self._is_choice(state)
-        mean = self._first_mean(state, plan, is_first, is_choice)
+        space, uniform = self.model.action_space, self._uniform(state)
+        # Added, so that a choice which the last search ruled out can return.
+        mean, is_choice = self._shifted(state, plan, is_first) + uniform, uniform > 0
         std, starts = torch.full_like(mean, self._std_range[1]), state.expand(self.candidates)
         proposed = self._propose(state, generator)
         for _ in range(self.iterations):
             drawn = self._draw(mean, std, is_choice, generator)
-            codes = drawn if proposed is None else torch.cat((proposed, drawn), -3)
-            actions = decode_actions(space, codes)
+            actions = decode_actions(space, torch.cat((*proposed, mean.unsqueeze(-3), drawn), -3))
             scores, best = self._score(starts, actions, generator).topk(self.elites)
             elites = encode_actions(space, actions).take_along_dim(best[..., None, None], -3)
             weights = self._weights(scores)[..., None, None]
             mean = (weights * elites).sum(-3)
             variance = (weights * (elites - mean.unsqueeze(-3)).square()).sum(-3)
-            std = variance.sqrt().clamp(*self._std_range)
+            std = variance.sqrt().maximum(std / 2).clamp(*self._std_range)
         message = "No plan has a finite score"
         if violated(scores[..., 0].isfinite().all(), message):
             raise ValueError(f"{message}. Check the state, the weights and the cost for NaN.")
@@ -120,39 +132,43 @@ class Planner:
         """The code `(*B, A)` to act on, from the first step's `mean` and `elites`."""
         return mean
 
-    def _is_choice(self, state: State) -> Tensor:
-        specs = action_specs(self.model.action_space).values()
-        flags = tuple(isinstance(spec, Discrete) for spec in specs for _ in range(spec.width))
-        return constant(flags, torch.bool, state.deter)
+    def _uniform(self, state: State) -> Tensor:
+        """`(A)`: even odds in the entries of a choice, and 0 in those of a continuous value."""
+        odds: list[float] = []
+        for spec in action_specs(self.model.action_space).values():
+            odds += [isinstance(spec, Discrete) * math.prod(spec.shape) / spec.width] * spec.width
+        return constant(tuple(odds), torch.float32, state.deter)
 
-    def _first_mean(
-        self, state: State, plan: Tensor | None, is_first: object, is_choice: Tensor
-    ) -> Tensor:
-        shape = (*state.deter.shape[:-1], self.horizon, len(is_choice))
-        mean = torch.zeros(shape, device=is_choice.device)
-        if plan is not None:
-            if plan.shape != shape:
-                raise ValueError(
-                    f"`plan` must have shape {shape}, got {tuple(plan.shape)}. Pass the one that "
-                    "the previous call returned, or None."
-                )
-            reset = as_tensor(is_first, mean.device, "is_first").bool()[..., None, None]
-            mean[..., :-1, :] = torch.where(reset, 0, plan[..., 1:, :])
-        return mean + 0.25 * is_choice  # so that a choice which the last search ruled out returns
+    def _shifted(self, state: State, plan: Tensor | None, is_first: object) -> Tensor:
+        """`plan` a step later, with zeros for its last step and for new episodes."""
+        lead, device = tuple(state.deter.shape[:-1]), state.deter.device
+        shape = (*lead, self.horizon, action_width(self.model.action_space))
+        reset = as_tensor(is_first, device, "is_first").bool()
+        if reset.dim():
+            common_lead({"the state": lead, "`is_first`": tuple(reset.shape)})
+        if plan is None:
+            return torch.zeros(shape, dtype=torch.float32, device=device)
+        if (plan := as_tensor(plan, device, "plan")).shape != shape:
+            raise ValueError(
+                f"`plan` must have shape {shape}, got {tuple(plan.shape)}. Pass the one that the "
+                "previous call returned, or None."
+            )
+        return F.pad(torch.where(reset[..., None, None], 0, plan[..., 1:, :].float()), (0, 0, 0, 1))
 
     def _draw(
         self, mean: Tensor, std: Tensor, is_choice: Tensor, generator: torch.Generator | None
     ) -> Tensor:
         """`(*B, N, H, A)`. A choice's entries are log-frequencies plus Gumbel noise."""
-        count = self.candidates - self._proposals
+        count = self.candidates - self._proposals - 1
         mean = mean.unsqueeze(-3).expand(*mean.shape[:-2], count, *mean.shape[-2:])
         normal = (mean + std.unsqueeze(-3) * noise_like(torch.randn, mean, generator)).clamp(-1, 1)
         gumbel = -(-noise_like(torch.rand, mean, generator).clamp(min=1e-20).log()).log()
         return torch.where(is_choice, mean.clamp(min=1e-20).log() + gumbel, normal)
 
-    def _propose(self, state: State, generator: torch.Generator | None) -> Tensor | None:
+    def _propose(self, state: State, generator: torch.Generator | None) -> tuple[Tensor, ...]:
+        """The actor's plans `(*B, proposals, H, A)`, if there is one."""
         if (actor := self.actor) is None:
-            return None
+            return ()
         _, actions = self.model.dynamics.rollout(
             state.expand(self.proposals),
             lambda each: actor.predict(each.features).sample(generator),
@@ -160,7 +176,7 @@ class Planner:
             sample=self.stochastic,
             generator=generator,
         )
-        return encode_actions(self.model.action_space, actions)
+        return (encode_actions(self.model.action_space, actions),)
 
     def _score(self, starts: State, actions: object, generator: torch.Generator | None) -> Tensor:
         """`(*B, N)`: the discounted rewards, plus the discounted value of the last state."""
@@ -171,11 +187,8 @@ class Planner:
         features = states.features
         if self.cost is None:
             rewards = model.reward.predict(features).mean
-        elif (rewards := -self.cost(states, actions)).shape != features.shape[:-1]:
-            raise ValueError(
-                f"`cost` must give one number per step, {tuple(features.shape[:-1])}; got "
-                f"{tuple(rewards.shape)}."
-            )
+        else:
+            rewards = -_checked_cost(self.cost(states, actions), tuple(features.shape[:-1]))
         alive = torch.full_like(rewards, self.discount)
         if model.continuation is not None:
             alive = alive * model.continuation.predict(features).mean
@@ -184,6 +197,13 @@ class Planner:
         if self.critic is not None:
             scores = scores + reach[..., -1] * self.critic.predict(features[..., -1, :]).mean
         return torch.where(scores.isnan(), -math.inf, scores)
+
+
+def _checked_cost(cost: object, lead: tuple[int, ...]) -> Tensor:
+    if not isinstance(cost, Tensor) or cost.shape != lead:
+        found = tuple(cost.shape) if isinstance(cost, Tensor) else type(cost).__name__
+        raise ValueError(f"`cost` must give a tensor of one number per step, {lead}; got {found}.")
+    return upcast(cost)
 
 
 @dataclass(kw_only=True)
@@ -207,8 +227,7 @@ class CEM(Planner):
     _std_range = 0.0, 1.0
 
     def _weights(self, scores: Tensor) -> Tensor:
-        usable = scores.isfinite().float()
-        return usable / usable.sum(-1, keepdim=True).clamp(min=1)
+        return torch.where(scores.isfinite(), 0, scores.float()).nan_to_num().softmax(-1)
 
 
 @dataclass(kw_only=True)
@@ -227,6 +246,11 @@ class MPPI(Planner):
     """The elites' weights are softmax(temperature * score), so higher is greedier."""
 
     _std_range = 0.05, 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"`temperature` must be positive and finite, got {self.temperature}.")
 
     def _weights(self, scores: Tensor) -> Tensor:
         return (self.temperature * scores.float()).nan_to_num().softmax(-1)
