@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-asan lint docs
+.PHONY: gpu-check demo test test-slow test-asan lint docs
 
 demo: .venv/.examples
 	$(BIN)/python examples/encode_decode.py
@@ -18,6 +18,10 @@ test-asan: .venv/.test
 	CXX="c++ -fsanitize=address -g" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q --capture=sys -m "not slow" tests/accel
+
+# Installs nothing, so that it runs without a network: it needs pytest, Hypothesis and Gymnasium.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .

@@ -4,7 +4,6 @@ The peers come with the `peers` extra; one that is missing is skipped.
 """
 
 import argparse
-import functools
 import itertools
 import os
 import platform
@@ -23,6 +22,7 @@ import worldnets as wn
 # With these, glibc keeps freed memory, so nobody is timed on the kernel's page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**35)}
 BARS = {
+    "captured": ("worldnets, one graph", "#032f66"),
     "accelerated": ("worldnets, accelerated", "#0550ae"),
     "default": ("worldnets", "#6cb0f5"),
     "sheeprl-tuned": ("SheepRL, compiled", "#57606a"),
@@ -68,24 +68,16 @@ def peak_bytes(job, device):
     return max(itertools.accumulate(changes, initial=0))
 
 
-def run(workload, contender, dtype):
-    with torch.autocast(workload.device, dtype, enabled=dtype != torch.float32):
-        loss = workload.forward(contender)
-    if loss is not None:
-        loss.backward()
-        contender.zero_grad()
-
-
-def race(workload, names, dtype, rounds):
+def race(workload, names, rounds):
     """By contender: median seconds, peak bytes, and the extra seconds of building and first use."""
     jobs, first, device = {}, {}, workload.device
     torch.compiler.reset()
     for name in names:
         start = time.perf_counter()
-        contender = workload.build(name)
-        if contender is not None:
-            jobs[name] = functools.partial(run, workload, contender, dtype)
-            seconds(jobs[name], device)
+        if (job := workload.job(name)) is not None:
+            jobs[name] = job
+            for _ in range(4 if name == "captured" else 1):  # the fourth call captures
+                seconds(job, device)
             first[name] = time.perf_counter() - start
     turns = [{name: seconds(job, device) for name, job in jobs.items()} for _ in range(rounds)]
     medians = {name: statistics.median(turn[name] for turn in turns) for name in jobs}
@@ -95,9 +87,9 @@ def race(workload, names, dtype, rounds):
     }
 
 
-def report(workload, results, dtype, rate):
+def report(workload, results, rate):
     with FlopCounterMode(display=False) as counter:
-        run(workload, workload.build("plain"), dtype)
+        workload.job("plain")()
     flops = counter.get_total_flops()
     best_peer = min(
         (r[0] for n, r in results.items() if n.startswith(("sheep", "torch"))), default=0
@@ -123,6 +115,7 @@ def draw(table, title, path):
 
     rows = -(-len(table) // 3)
     figure = Figure(figsize=(12, 0.5 + 2 * rows), layout="constrained")
+    most_bars = max(len(results.keys() & BARS.keys()) for results in table.values())
     figure.suptitle(title, size=11)
     for i, (workload, results) in enumerate(table.items()):
         axes = figure.add_subplot(rows, min(len(table), 3), i + 1)
@@ -131,7 +124,7 @@ def draw(table, title, path):
         labels, colours = zip(*(BARS[name] for name in names), strict=True) if names else ((), ())
         bars = axes.barh(labels, values, color=colours)
         axes.bar_label(bars, [f"{value:.3g} s" for value in values], padding=3, size=9)
-        axes.set(xticks=[], xlim=(0, 1.3 * max(values, default=1)), ylim=(len(BARS) - 0.5, -0.5))
+        axes.set(xticks=[], xlim=(0, 1.3 * max(values, default=1)), ylim=(most_bars - 0.5, -0.5))
         axes.set_title(WORKLOADS[workload], loc="left", size=10, weight="bold")
         axes.tick_params(length=0, labelsize=9)
         axes.spines[:].set_visible(False)
@@ -186,9 +179,9 @@ def main():
         title = f"{model}, {dtype_name}, {hardware(args.device)}"
         print(f"{title}\ntorch {torch.__version__}, {args.allocator} allocator")
         for name in args.workloads or WORKLOADS:
-            workload = Workload(name, config, args.batch, args.length, args.device)
-            table[name] = race(workload, names, dtype, args.rounds)
-            report(workload, table[name], dtype, matrix_rate(args.device, dtype))
+            workload = Workload(name, config, args.batch, args.length, args.device, dtype)
+            table[name] = race(workload, names, args.rounds)
+            report(workload, table[name], matrix_rate(args.device, dtype))
         if args.chart and dtype_name == args.dtype[0]:
             draw(table, f"{title}. Shorter is faster.", args.chart)
 

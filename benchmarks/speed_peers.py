@@ -1,10 +1,12 @@
-"""The world models of SheepRL 0.8.4 and TorchRL 0.14.1, built to a worldnets preset's sizes.
+"""The world models and agents of SheepRL 0.8.4 and TorchRL 0.14.1, at a worldnets preset's sizes.
 
 Each is driven as its own training code drives it. `tune` applies the stock speed-ups: compiled
 steps and networks, and channels-last convolutions.
 """
 
+import copy
 import importlib
+import types
 
 import torch
 from torch import nn
@@ -55,6 +57,9 @@ class SheepRL(Peer):
         return deter, stoch, prior[0] if prior else self.rssm.prior_logits(deter), posterior
 
     def loss(self, batch):
+        return self.loss_and_features(batch)[0]
+
+    def loss_and_features(self, batch):
         config, obs = self.config, self.scaled(batch["obs"])
         embed = self.encoder({"obs": obs})
         deter, stoch, *logits = self.observe(embed, batch["prev_action"], batch["is_first"])
@@ -70,7 +75,7 @@ class SheepRL(Peer):
         q, p = (x.float().reshape(*alive.shape, config.stoch, -1).log_softmax(-1) for x in logits)
         for weight, p_, q_ in ((1.0, p.detach(), q), (0.1, p, q.detach())):
             terms.append(weight * (p_.exp() * (p_ - q_)).sum((2, 3)).clamp(min=config.free_nats))
-        return sum(terms).mean()
+        return sum(terms).mean(), features
 
 
 class SheepRLNature(SheepRL):
@@ -117,6 +122,50 @@ class SheepRLNature(SheepRL):
 
     def imagine_step(self, deter, stoch, action):
         return self.prior_step(stoch, deter, action)[::-1]
+
+
+class SheepRLAgent(nn.Module):
+    """Its DreamerV3 agent, which compiles the imagination and the losses on it when tuned."""
+
+    def __init__(self, c, pixels):
+        from sheeprl.algos.dreamer_v3_5 import agent, dreamer_v3_5, optim
+
+        super().__init__()
+        self.model = SheepRLNature(c, pixels)
+        self.actor = agent.Actor(c.feature_dim, [ACTIONS], True, c.units)
+        trunk = agent.mlp(c.feature_dim, c.units, 3)
+        self.critic = nn.Sequential(*trunk, agent.Linear(c.units, c.bins, outscale=0))
+        self.slow = copy.deepcopy(self.critic).requires_grad_(False)
+        self.optimizer = optim.LaProp([x for x in self.parameters() if x.requires_grad])
+        self.imagine, self.learn = dreamer_v3_5.imagine, dreamer_v3_5.actor_critic_loss
+        self.follow = dreamer_v3_5.update_target_critic
+
+    def tune(self):
+        self.model.tune()
+        self.imagine = torch.compile(self.imagine, dynamic=False)
+        self.learn = torch.compile(self.learn, dynamic=False)
+        return self
+
+    def loss(self, batch):
+        model, nets = self.model, (self.actor, self.critic, self.slow)
+        loss, features = model.loss_and_features(batch)
+        features = features.transpose(0, 1)
+        world = types.SimpleNamespace(
+            rssm=model.rssm, reward_model=model.reward, continue_model=model.alive
+        )
+        with torch.no_grad():
+            starts = features.detach().split([model.config.stoch_dim, model.config.deter], -1)
+            dream = self.imagine(world, *nets, *starts, horizon=15, discount=1.0, lmbda=0.95)
+            ends = torch.tensor([0.05, 0.95], device=features.device)
+            scale = dream[4].float().quantile(ends).diff()[0].clamp(min=1)
+        outcomes = [batch[name].T.float() for name in ("is_last", "is_terminal", "reward")]
+        weights = {"ent_coef": 3e-4, "slow_regularizer": 1.0, "policy_scale": 1.0}
+        weights |= {"value_scale": 1.0, "replay_value_scale": 0.3}
+        options = {"actions_dim": (ACTIONS,), "gamma": 0.997, "lmbda": 0.95, "replay_loss": True}
+        return loss + self.learn(*nets, *dream, scale, features, *outcomes, **weights, **options)[0]
+
+    def update_slow(self):
+        self.follow(self.critic, self.slow, 0.02)
 
 
 class SheepRLEarlier(SheepRL):

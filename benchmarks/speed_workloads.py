@@ -1,18 +1,21 @@
 """The contenders and the jobs of speed.py."""
 
 import copy
+import functools
 import importlib.util
 
 import torch
-from speed_peers import ACTIONS, SIDE, VECTOR, SheepRLEarlier, SheepRLNature, TorchRL
+from speed_peers import ACTIONS, SIDE, VECTOR, SheepRLAgent, SheepRLEarlier, SheepRLNature, TorchRL
 from torch import nn
 
 import worldnets as wn
 
 HORIZON, ACTING_STEPS = 15, 50
 WORKLOADS = {
-    "pixels": "Training step, pixels",
-    "vector": "Training step, vectors",
+    "update": "Whole update, vectors",
+    "update-pixels": "Whole update, pixels",
+    "pixels": "World model's step, pixels",
+    "vector": "World model's step, vectors",
     "rssm": "Training the RSSM alone",
     "imagine": "Imagination, given actions",
     "rollout": "Imagination with a policy",
@@ -22,6 +25,7 @@ OURS = {
     "plain": lambda model: wn.set_fast(model, False),
     "default": lambda model: model,
     "accelerated": wn.accelerate,
+    "captured": wn.accelerate,  # and the update as one CUDA graph
     "recompute": lambda model: wn.set_recompute(wn.accelerate(model)),
 }
 CONTENDERS = [*OURS, "sheeprl", "sheeprl-tuned", "torchrl", "torchrl-tuned"]
@@ -45,6 +49,14 @@ class Ours(nn.Module):
         return self.model.step(obs, action, first, state)
 
 
+class OurAgent(Ours):
+    """Likewise a `Dreamer`."""
+
+    def __init__(self, agent):
+        super().__init__(agent)
+        self.optimizer, self.update_slow = wn.LaProp(agent.parameters()), agent.update_slow
+
+
 def size(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
@@ -52,9 +64,9 @@ def size(module):
 class Workload:
     """One job, with the inputs that all contenders share."""
 
-    def __init__(self, name, config, rows, length, device):
-        self.name, self.config, self.device = name, config, device
-        self.pixels = name in ("pixels", "act")
+    def __init__(self, name, config, rows, length, device, dtype):
+        self.name, self.config, self.device, self.dtype = name, config, device, dtype
+        self.pixels, self.whole = name.endswith(("pixels", "act")), name.startswith("update")
         torch.manual_seed(0)
         space = wn.spaces.Image((SIDE, SIDE, 3)) if self.pixels else wn.spaces.Vector(VECTOR)
         self.model = wn.WorldModel(space, wn.spaces.Vector(ACTIONS), config).to(device)
@@ -68,20 +80,38 @@ class Workload:
                 "reward": torch.randn(lead),
                 **{flag: torch.rand(lead) < 0.02 for flag in ("is_first", "is_terminal")},
             }
+            self.batch["is_last"] = self.batch["is_terminal"]
             self.embed = torch.randn(*lead, self.model.encoder.output_dim, requires_grad=True)
             self.actions = 2 * torch.rand(starts, HORIZON, ACTIONS) - 1
         self.start = self.model.rssm.initial(1 if name == "act" else starts).detach()
+        if self.whole:
+            critic = wn.Critic.from_preset(config).to(device)
+            self.model = wn.Dreamer(self.model, self.actor, critic)
 
-    def build(self, name):
-        """The contender; None if it is not installed, or has nothing for this job."""
-        if name in OURS:
-            fits = name != "recompute" or self.name == "pixels"
-            return Ours(OURS[name](copy.deepcopy(self.model))) if fits else None
+    def job(self, name):
+        """What is timed; None if the contender is not installed, or has nothing for this job."""
+        contender = self.ours(name) if name in OURS else self.peer(name)
+        if contender is None:
+            return None
+        run = functools.partial(self.run, contender)
+        run = wn.capture(run, contender.optimizer) if name == "captured" else run
+        return functools.partial(run, self.batch)
+
+    def ours(self, name):
+        fits = {
+            "recompute": self.name == "pixels",
+            "captured": self.whole and self.device == "cuda",
+        }
+        if not fits.get(name, True):
+            return None
+        return (OurAgent if self.whole else Ours)(OURS[name](copy.deepcopy(self.model)))
+
+    def peer(self, name):
         library, nature = name.split("-")[0], self.config.core == "block_gru"
-        if importlib.util.find_spec(library) is None:
+        if importlib.util.find_spec(library) is None or (self.whole and not nature):
             return None
         if library == "sheeprl":
-            kind = SheepRLNature if nature else SheepRLEarlier
+            kind = SheepRLAgent if self.whole else SheepRLNature if nature else SheepRLEarlier
             peer, same = kind(self.config, self.pixels), self.model
         elif nature and self.name in ("rssm", "imagine", "rollout"):
             peer, same = TorchRL(self.config, self.embed.shape[-1]), self.model.rssm
@@ -91,10 +121,19 @@ class Workload:
             raise RuntimeError(f"{name} has {size(peer):,} parameters, but we have {size(same):,}.")
         return peer.to(self.device).tune() if name.endswith("tuned") else peer.to(self.device)
 
-    def forward(self, contender):
-        """Run the job; return the loss to differentiate, if it has one."""
-        batch = self.batch
-        if self.name in ("pixels", "vector"):
+    def run(self, contender, batch):
+        with torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32):
+            loss = self.forward(contender, batch)
+        if loss is not None:
+            loss.backward()
+        if self.whole:
+            contender.optimizer.step()
+            contender.update_slow()
+        contender.zero_grad()
+
+    def forward(self, contender, batch):
+        """The loss to differentiate, if the job has one."""
+        if self.whole or self.name in ("pixels", "vector"):
             return contender.loss(batch)
         if self.name == "rssm":
             outputs = contender.observe(self.embed, batch["prev_action"], batch["is_first"])

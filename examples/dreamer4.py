@@ -75,9 +75,8 @@ def main(argv=None):
 
     report = wn.evaluate(model, held_out, CONTEXT, HORIZON)
     print(report)
-    print(
-        f"The tokenizer reaches {-10 * math.log10(report.errors['obs']['reconstruction'].mean()):.1f} dB"
-    )
+    error = report.errors["obs"]["reconstruction"].mean()
+    print(f"The tokenizer reaches {-10 * math.log10(error):.1f} dB")
     write(report, PENDULUM_PIXELS, args.out)
     wn.save(model, args.out / "model.safetensors")
     print(f"Done in {time.perf_counter() - start:.0f} s")

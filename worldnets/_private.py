@@ -107,6 +107,24 @@ def cpu_has_bfloat16() -> bool:
     return any(getattr(torch.cpu, name, bool)() for name in checks)
 
 
+def has_onednn_on_amd() -> bool:
+    """Whether this is an AMD CPU on which `onednn_linear` exists and is allowed."""
+    exists = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return exists and "AMD" in _cpu_name()
+
+
+@functools.cache
+def _cpu_name() -> str:
+    return str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`(M, K)` times the transpose of `(N, K)`, in float32 and without gradients."""
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # other strides get a reference kernel
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
 def max_pool_backward(grad: Tensor, like: Tensor, indices: Tensor) -> Tensor:
     """The gradient of 2x2 max pooling of an input shaped and laid out as `like`."""
     backward = getattr(torch.ops.aten, "max_pool2d_with_indices_backward", None)

@@ -1,7 +1,9 @@
 import importlib
+import json
 import os
 import signal
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 BRIEFLY = ["--envs", "2", "--batch", "2", "--length", "4", "--train-ratio", "1", "--episodes", "1"]
+BRIEFLY += ["--no-accelerate"]  # which would compile the acting step
 
 
 @pytest.fixture
@@ -29,12 +32,20 @@ def main(example, *arguments):
 
 @pytest.mark.parametrize(
     "env",
-    [["CartPole-v1"], ["Pendulum-v1"], ["CartPole-v1", "--pixels"]],
+    [
+        ["CartPole-v1", "--online", "--evaluation", "sample"],
+        ["Pendulum-v1", "--repeat", "20", "--preset", "transformer", "--capture"],
+        ["CartPole-v1", "--pixels", "--preset", "r2dreamer"],
+        ["CartPole-v1", "--preset", "state_space", "--bfloat16"],
+    ],
 )
 def test_a_short_run_trains_every_network(example, capsys, env):
     saved = main(example, *env, *BRIEFLY, "--steps", "40")
     assert "Mean return" in capsys.readouterr().out and Path("run/curve.png").stat().st_size
     assert (saved["steps"], saved["updates"]) == (40, 4)
+    logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert logged.keys() == {"step", "evaluation_return"}
+    assert '"loss/policy"' in Path("run/metrics.jsonl").read_text()
     fresh = example.Run(example.parse_args([*env, *BRIEFLY])).agent.state_dict()
     changed = {k.split(".")[0] for k, x in fresh.items() if not x.equal(saved["agent"][k])}
     assert changed == {"model", "actor", "critic", "return_norm"}
@@ -62,6 +73,22 @@ def test_an_interrupted_run_resumes_with_all_its_state(example, monkeypatch):
 
     saved = main(example, "--resume")
     assert (saved["steps"], saved["updates"]) == (80, 9)
+
+
+def test_a_run_of_the_first_release_goes_on(example):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "data/released/agent_run.zip") as archive:
+        archive.extractall("run")
+    before = example.read_checkpoint(Path("run"))
+    run = example.Run(example.parse_args(["--resume", "--logdir", "run", "--no-accelerate"]))
+    assert_close(run.agent.state_dict(), before["agent"], atol=0, rtol=0)
+    after = main(example, "--resume", "--steps", "64", "--no-accelerate")
+    assert after["steps"] == 64 and after["updates"] > before["updates"]
+
+
+def test_one_flag_gives_the_papers_settings_and_others_overrule_it(example):
+    args = example.parse_args(["--paper", "--size", "12m"])
+    assert (args.size, args.batch, args.length, args.lr) == ("12m", 16, 64, 4e-5)
+    assert (args.schedule, args.evaluation, args.online) == ("constant", "sample", True)
 
 
 @pytest.mark.parametrize(

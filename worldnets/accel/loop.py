@@ -69,7 +69,7 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, inputs: Tensor, grads: Tensor) -> tuple[Tensor | None, ...]:
         to_bias = grads.sum((0, 1)) if ctx.needs_input_grad[1] else None
-        return weight_gradient(inputs, grads, ctx.saved_tensors[0], False), to_bias, None, None
+        return weight_gradient(inputs, grads, ctx.saved_tensors[0]), to_bias, None, None
 
 
 class _DeferredProduct(torch.autograd.Function):

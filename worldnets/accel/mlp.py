@@ -41,8 +41,8 @@ def _read(mlp: MLP, width: int) -> list[_Layer]:
 def _run(layers: list[_Layer], x: Tensor, engine: Engine) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     with gate.without_autocast(x):
-        for tail, weight, bias, *affine in layers:
-            rows = tail.run(engine.native, dense(rows, weight.T, bias, engine), None, *affine)
+        for tail, weight, *vectors in layers:
+            rows = tail.run(engine.native, dense(rows, weight.T, None, engine), *vectors)
     return rows.to(engine.output_dtype).view(*x.shape[:-1], -1)
 
 

@@ -1,17 +1,23 @@
-"""Matrix products: torch's, in its fastest layouts, and the native one."""
+"""Matrix products: torch's, by its fastest library and layout, and the native one."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from worldnets import _private
 from worldnets._tensors import has_own_memory
 from worldnets.accel import native
 from worldnets.accel.backward import Context
-from worldnets.accel.gate import Engine
+from worldnets.accel.gate import MANY_ROWS, Engine
 
 # MKL is up to twice as fast on so few rows when the weight is the left side.
 _FLIPPED_ROWS = 32
 # From here on, packing a transposed weight once beats packing it for each share of the rows.
 _PACKED_ROWS = 256
+# Multiplications that repay a call of oneDNN, which first rearranges the right side.
+ONEDNN_WORK = 2**22
+_NARROW = 128
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
@@ -36,9 +42,9 @@ def multiply(
     if _flips(weight, x.shape[0]):
         y = torch.bmm(weight.mT, grouped(x, groups).mT).flatten(0, 1).T.contiguous()
     elif groups == 1:
-        y = x @ weight[0]
+        y = _product(x, weight[0])
     else:
-        y = torch.bmm(grouped(x, groups), weight).transpose(0, 1).flatten(1)
+        y = bmm(grouped(x, groups), weight, False).transpose(0, 1).flatten(1)
     for extra in (bias, addend):
         y = y if extra is None else y + extra.to(y.dtype)
     return y
@@ -52,44 +58,75 @@ def pack(weight: Tensor) -> Tensor:
     return packed
 
 
-class _NativeBmm(torch.autograd.Function):
+def _natively(a: Tensor, b: Tensor) -> Tensor:
+    out = a.new_empty(*a.shape[:2], b.shape[2])
+    if b.stride(2) != 1 and a.shape[1] > _PACKED_ROWS:
+        native.call("matmul_packed", a, pack(b), out, None, None)
+    else:
+        native.call("matmul", a, b, out, None, None)
+    return out
+
+
+def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
+    if not a[0].is_contiguous() and b.numel() < a.numel() and b[0].T.stride(1) != 1:
+        return _by_onednn(b.mT, a.mT).mT  # it copies such a left side, so give it the smaller one
+    products = [_private.onednn_linear(x, y.T) for x, y in zip(a, b, strict=True)]
+    return products[0][None] if len(a) == 1 else torch.stack(products, 1).transpose(0, 1)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """On AMD's CPUs, MKL makes no use of AVX-512, and is slow on narrow layers even without it."""
+    if torch.compiler.is_compiling() or not _private.has_onednn_on_amd():
+        return False
+    rows, (inputs, outputs) = a.shape[-2], b.shape[-2:]
+    is_narrow = min(inputs, outputs) <= _NARROW and a.is_contiguous()
+    return (
+        rows >= MANY_ROWS
+        and rows * inputs * outputs >= ONEDNN_WORK
+        and (is_narrow or torch.backends.cpu.get_cpu_capability() == "AVX512")
+        and all(x.is_cpu and x.dtype == torch.float32 and has_own_memory(x) for x in (a, b))
+    )
+
+
+class _BmmContext(Context, Protocol):
+    natively: bool
+
+
+class _Bmm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: _BmmContext, a: Tensor, b: Tensor, natively: bool) -> Tensor:
         for_a, for_b, _ = ctx.needs_input_grad
         ctx.save_for_backward(a if for_b else None, b if for_a else None)
-        out = a.new_empty(*a.shape[:2], b.shape[2])
-        if b.stride(2) != 1 and a.shape[1] > _PACKED_ROWS:
-            native.call("matmul_packed", a, pack(b), out, None, bias)
-        else:
-            native.call("matmul", a, b, out, None, bias)
-        return out
+        ctx.natively = natively
+        # Detached, because autograd forbids editing a view that a function returns.
+        return _natively(a, b) if natively else _by_onednn(a, b).detach()
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), fits = ctx.saved_tensors, has_own_memory(grad)
+    def backward(ctx: _BmmContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), natively = ctx.saved_tensors, ctx.natively and has_own_memory(grad)
         return (
-            None if b is None else bmm(grad, b.mT, fits),
-            None if a is None else bmm(a.mT, grad, fits),
-            grad.sum(1) if ctx.needs_input_grad[2] else None,
+            None if b is None else bmm(grad, b.mT, natively),
+            None if a is None else bmm(a.mT, grad, natively),
+            None,
         )
 
 
 def bmm(a: Tensor, b: Tensor, natively: bool) -> Tensor:
     """`(G, M, K)` times `(G, K, N)`, with any strides. Differentiable any number of times."""
-    return _NativeBmm.apply(a, b, None) if natively else torch.bmm(a, b)
+    return _Bmm.apply(a, b, natively) if natively or _suits_onednn(a, b) else torch.bmm(a, b)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return _Bmm.apply(a[None], b[None], False).squeeze(0) if _suits_onednn(a, b) else a @ b
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Tensor:
     """`(M, K)` times `(K, N)`, plus `bias`."""
-    x, weight = x.to(engine.dtype), weight.to(engine.dtype)
-    if engine.native_products:
-        return _NativeBmm.apply(
-            x[None], weight[None], bias if bias is None else bias[None]
-        ).squeeze(0)
-    return x @ weight if bias is None else torch.addmm(bias.to(engine.dtype), x, weight)
+    y = _product(x.to(engine.dtype), weight.to(engine.dtype))
+    return y if bias is None else y + bias.to(engine.dtype)
 
 
-def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, natively: bool) -> Tensor:
+def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     """That of `multiply`, from all steps' `(..., M, width)` at once, laid out as `weight` is."""
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
-    return bmm(b.mT, a, natively).mT if weight.stride(1) == 1 else bmm(a.mT, b, natively)
+    return bmm(b.mT, a, False).mT if weight.stride(1) == 1 else bmm(a.mT, b, False)

@@ -8,10 +8,17 @@ from worldnets._tensors import one_hot
 from worldnets._twins import has_twin
 from worldnets.functional import upcast
 
+_VECTOR_WIDTH = 16  # a CPU's softmax over a shorter last axis is up to nine times slower
+
 
 def mixed_probs(logits: Tensor, unimix: float) -> Tensor:
     """The float32 softmax over the last axis, with a share `unimix` spread evenly."""
-    probs = upcast(logits).softmax(-1)
+    logits = upcast(logits)
+    is_short = logits.dim() > 1 and logits.shape[-1] < _VECTOR_WIDTH
+    if is_short and logits.is_cpu and not torch.compiler.is_compiling():
+        probs = logits.mT.softmax(-2).mT.contiguous()
+    else:
+        probs = logits.softmax(-1)
     return probs * (1 - unimix) + unimix / logits.shape[-1] if unimix else probs
 
 

@@ -12,9 +12,9 @@ Device = torch.device | str | None
 
 
 def as_tensor(value: object, device: Device = None, label: str = "The value") -> Tensor:
-    """A tensor of the same dtype, sharing memory with a NumPy array where torch can."""
+    """A tensor that shares a NumPy array's memory if it can. Only MPS narrows float64."""
     if isinstance(value, Tensor):
-        return value if device is None else value.to(device)
+        return value if device is None else _moved(value, device)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -24,7 +24,12 @@ def as_tensor(value: object, device: Device = None, label: str = "The value") ->
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if odd_strides or not array.flags.writeable or not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.as_tensor(array, device=device)
+    return as_tensor(torch.as_tensor(array), device)
+
+
+def _moved(x: Tensor, device: torch.device | str) -> Tensor:
+    lacks_dtype = x.dtype == torch.float64 and torch.device(device).type == "mps"
+    return (x.float() if lacks_dtype else x).to(device)
 
 
 def torch_dtype(spec: Spec) -> torch.dtype:

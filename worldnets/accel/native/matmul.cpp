@@ -110,6 +110,8 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
   // With few rows the weights stream from memory: walk them in order, one panel at a time.
   bool streaming = packed && m <= 32;
   bool strided = a_col * std::min(k, DEPTH) > 8192;  // a transposed left side overflows the L1 cache
+  // Rows so far apart share the sets of that cache, which eight of them fill.
+  bool aliased = ROWS >= 8 && !streaming && a_col == 1 && a_row % 512 == 0;
   Index slice = blocks(k, blocks(k, streaming || strided ? DEPTH / 2 : DEPTH));
   Index width = streaming ? PANEL : slice > 256 ? BLOCK / DEPTH : 256, height = m;
   auto tasks = [&] { return batch * blocks(n, width) * blocks(m, height); };
@@ -123,7 +125,7 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
   for (Index task = 0; task < total; task++) {
     Index g = task / (across * down), j0 = task / down % across * width, i0 = task % down * height;
     Index cols = std::min(width, n - j0), i1 = std::min(m, i0 + height);
-    float *block = scratch(BLOCK + DEPTH * ROWS), *strip = block + BLOCK;
+    float *block = scratch(BLOCK + (DEPTH + 16) * ROWS), *strip = block + BLOCK;
     for (Index k0 = 0; k0 < k; k0 += slice) {
       Index depth = std::min(slice, k - k0), step = (packed ? k : depth) * PANEL;
       const float* weights = block;
@@ -138,6 +140,10 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
           for (Index d = 0; d < depth; d++)
             for (Index r = 0; r < rows; r++) strip[d * ROWS + r] = x[r * a_row + d * a_col];
           x = strip, row = 1, col = ROWS;
+        } else if (aliased) {
+          for (Index r = 0; r < rows; r++)
+            std::memcpy(strip + r * (DEPTH + 16), x + r * a_row, 4 * depth);
+          x = strip, row = DEPTH + 16;
         }
         for (Index j = 0; j < cols; j += PANEL) {
           const Matrix& so_far = k0 ? out : add;
