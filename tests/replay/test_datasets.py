@@ -1,5 +1,6 @@
 """HDF5 files and Minari datasets."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -54,6 +55,24 @@ def test_ten_lines_lead_from_demos_to_the_table(tmp_path, monkeypatch, capsys):
     assert len([line for line in example.splitlines() if line]) <= 10
     exec(example, {})
     assert "obs/agentview_image" in (table := capsys.readouterr().out) and "prediction" in table
+
+
+def demo_replays(data, monkeypatch):
+    """What the demo trains on and holds out, given `--data`."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    demo = importlib.import_module("encode_decode")
+    return demo.load_episodes(demo.make_parser().parse_args(["--data", str(data)]))[:2]
+
+
+def test_the_demo_takes_a_single_file_of_each_format(tmp_path, monkeypatch):
+    t = np.arange(20.0)[:, None]
+    arrays = {"observations": t, "next_observations": t + 0.5, "actions": t / 20}
+    arrays |= {"rewards": t[:, 0], "terminals": t[:, 0] % 4 == 3}
+    np.savez(tmp_path / "flat.npz", **arrays)
+    write_flat(tmp_path / "flat.hdf5", **arrays)
+    write_demos(tmp_path / "demos.hdf5", steps=4)
+    for name in ("flat.npz", "flat.hdf5", "demos.hdf5"):
+        assert list(map(len, demo_replays(tmp_path / name, monkeypatch))) == [20, 5]
 
 
 def test_isaac_lab_files_in_a_folder(tmp_path):
@@ -187,6 +206,7 @@ def test_minaris_own_collector_gives_the_recorders_rows(name, tmp_path, monkeypa
         )
         assert_same(contents(replay), wanted)
     assert len(EpisodeFolder(dataset.filter_episodes(lambda episode: episode.id > 3))) == 2
+    assert sum(map(len, demo_replays(data.parent, monkeypatch))) == len(replay)
 
     metadata = json.loads((data / "metadata.json").read_text())
     (data / "main_data.hdf5").write_bytes((data / "main_data.hdf5").read_bytes()[:999])

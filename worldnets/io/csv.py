@@ -245,6 +245,8 @@ class _Table:
                     hint = f" If it is a heading, pass skip_rows={line}." if line == first else ""
                     raise self._error(line, f"column {column} {error}{hint}") from None
         if not values:
-            raise ValueError(f"{self.path} holds no rows of numbers.")
+            skipped = self.skip is None and self.text.strip()
+            hint = " Its text was taken for a heading; pass skip_rows=0 to see the first bad cell."
+            raise ValueError(f"{self.path} holds no rows of numbers.{hint if skipped else ''}")
         flat = torch.frombuffer(values, dtype=torch.float64 if floating else stored)
         return flat.to(dtype, copy=True).view(-1, width)
