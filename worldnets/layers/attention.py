@@ -8,7 +8,15 @@ from einops import rearrange
 from torch import Tensor
 
 from worldnets.functional import at_least_float32, upcast
-from worldnets.layers.base import Carry, Composite, as_size, check_sequence, placement, resets_for
+from worldnets.layers.base import (
+    Carry,
+    Composite,
+    as_size,
+    check_carry,
+    check_sequence,
+    placement,
+    resets_for,
+)
 from worldnets.layers.linear import Linear
 from worldnets.layers.norm import RMSNorm
 
@@ -50,21 +58,24 @@ class Attention(Composite):
                 "`width` must be a multiple of 2 * `heads`, and `heads` one of `kv_heads`; got "
                 f"{width}, {heads} and {self.kv_heads}."
             )
-        if soft_cap is not None and not soft_cap > 0:
-            raise ValueError(f"`soft_cap` must be positive, or None; got {soft_cap}.")
+        if soft_cap is not None and not 0 < soft_cap < math.inf:
+            raise ValueError(f"`soft_cap` must be positive and finite, or None; got {soft_cap}.")
         self.window = None if window is None else as_size(window, "window", 2)
-        self.head_dim, self.soft_cap = width // heads, soft_cap
+        self.head_dim, self.soft_cap = width // heads, None if soft_cap is None else float(soft_cap)
         self.qkv = Linear(width, width + 2 * self.kv_heads * self.head_dim, bias=False)
         self.query_norm, self.key_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
         self.out = Linear(width, width, bias=False)
 
     def initial(self, *lead: int) -> Carry:
         """An empty cache of keys and values, with a 1 for each in use. Without a window, ()."""
+        device, dtype = placement(self)
+        return tuple(torch.zeros(shape, device=device, dtype=dtype) for shape in self._shapes(lead))
+
+    def _shapes(self, lead: tuple[int, ...]) -> list[tuple[int, ...]]:
         if self.window is None:
-            return ()
-        (device, dtype), slots = placement(self), (*lead, self.window - 1)
-        shapes = *[(*slots, self.kv_heads, self.head_dim)] * 2, slots
-        return tuple(torch.zeros(shape, device=device, dtype=dtype) for shape in shapes)
+            return []
+        slots = (*lead, self.window - 1)
+        return [*[(*slots, self.kv_heads, self.head_dim)] * 2, slots]
 
     def forward(
         self,
@@ -84,12 +95,7 @@ class Attention(Composite):
             every_step: Return the carry after each step, `(*B, T, ...)`, not the last alone.
             mask: Without a window, bool `(T, T)`: whether each row's token sees each column's.
         """
-        check_sequence(self, x, self.input_dim)
-        if mask is not None if self.window else is_first is not None or carry:
-            raise ValueError(
-                "`is_first` and `carry` need a `window`, and `mask` needs none; this Attention has "
-                f"window={self.window}."
-            )
+        self._check(x, is_first, carry, mask)
         lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
         heads = self.qkv(x.reshape(rows, *x.shape[-2:])).unflatten(-1, (-1, self.head_dim))
         query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
@@ -101,6 +107,23 @@ class Attention(Composite):
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
         y, cache = self._over_time(query, key, value, reset, cache, every_step)
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
+
+    def _check(
+        self, x: Tensor, is_first: Tensor | None, carry: Carry | None, mask: Tensor | None
+    ) -> None:
+        check_sequence(self, x, self.input_dim)
+        if (mask if self.window else is_first) is not None:
+            raise ValueError(
+                "`is_first` needs a `window`, and `mask` needs none; this Attention has "
+                f"window={self.window}."
+            )
+        square = (x.shape[-2],) * 2
+        if mask is not None and (mask.dtype != torch.bool or mask.shape != square):
+            raise ValueError(
+                f"`mask` must be bools of shape {square}, got {mask.dtype} {tuple(mask.shape)}."
+            )
+        if carry is not None:
+            check_carry(self, carry, self._shapes(x.shape[:-2]))
 
     def _over_time(
         self, query: Tensor, key: Tensor, value: Tensor, reset: Tensor, cache: Carry, every: bool
@@ -136,8 +159,8 @@ class Attention(Composite):
 
         # A masked NaN would still spread. So it is taken out, and put back where it is seen.
         spoilt = (sees & ~(_is_finite(keys) & _is_finite(values))[..., None, :]).any(-1)
-        clean = (z.nan_to_num(0, 0, 0).flatten(0, 1) for z in (query, keys, values))
-        y = self._attend(*clean, sees.flatten(0, 1)[:, None]).unflatten(0, query.shape[:2])
+        q, k, v = (z.nan_to_num(0, 0, 0).flatten(0, 1) for z in (query, keys, values))
+        y = self._attend(q, k, v, sees.flatten(0, 1)[:, None]).unflatten(0, query.shape[:2])
         y = torch.where((spoilt | ~_is_finite(query))[..., None], math.nan, y)
         return y.flatten(1, 2)[:, :length]
 
@@ -154,8 +177,11 @@ class Attention(Composite):
         else:
             logits = upcast(query @ keys.mT) * (self.head_dim**-0.5 / self.soft_cap)
             logits = self.soft_cap * logits.tanh()
-            logits = logits if mask is None else torch.where(mask, logits, -math.inf)
+            logits = logits if mask is None else torch.where(mask, logits, -1e30)
             y = logits.softmax(-1).to(values.dtype) @ values
+            y = (
+                y if mask is None else y * mask.any(-1, keepdim=True)
+            )  # as in torch's, if none is seen
         return rearrange(y, "n g (s t) d -> n t (g s d)", s=shared)
 
     def _example_inputs(self) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -160,6 +160,16 @@ def check_sequence(module: nn.Module, x: Tensor, width: int) -> None:
         raise ValueError(
             f"{type(module).__name__} expects shape (..., T, {width}) with T of 1 or more, got "
             f"{tuple(x.shape)}. For a single step, pass x[..., None, :]."
+        )
+
+
+def check_carry(module: nn.Module, carry: Carry, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Raise unless `carry` has these shapes. Others could broadcast, or mix up the rows."""
+    found = [tuple(x.shape) for x in carry] if isinstance(carry, tuple | list) else type(carry)
+    if found != list(shapes):
+        raise ValueError(
+            f"`carry` must be a tuple of tensors of shapes {list(shapes)}, got {found}. Pass what "
+            f"this {type(module).__name__} returned for the same rows."
         )
 
 

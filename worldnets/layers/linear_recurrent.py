@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldnets.functional import upcast
-from worldnets.layers.base import Carry, FastModule, as_size, check_sequence, placement
+from worldnets.layers.base import Carry, FastModule, as_size, check_carry, check_sequence, placement
 from worldnets.layers.linear import Linear
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.scan import Product, complex_product, scan
@@ -35,6 +35,8 @@ class _LinearRecurrence(FastModule):
         every_step: bool,
     ) -> tuple[Tensor, Carry]:
         """The states, in at least float32, and the next carry."""
+        if carry is not None:
+            check_carry(self, carry, [(*b.shape[:-2], self._state_dim)])
         before = None if carry is None else upcast(carry[0])
         states = scan(times, a, b, is_first, before, self.fast)
         kept = states if every_step else states[..., -1, :]

@@ -31,7 +31,19 @@ def linear_scan(
     >>> linear_scan(0.5 * ones, ones, torch.tensor([False, False, False, True])).flatten()
     tensor([1.0000, 1.5000, 1.7500, 1.0000])
     """
+    if b.dim() < 2:
+        raise ValueError(f"`b` must have shape (..., T, D), got {tuple(b.shape)}.")
+    _check_broadcast("a", a, b.shape)
+    if initial is not None:
+        _check_broadcast("initial", initial, (*b.shape[:-2], b.shape[-1]))
+        initial = initial.expand(*b.shape[:-2], b.shape[-1])
     return scan(torch.mul, a, b, is_first, initial, parallel)
+
+
+def _check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.dim() > len(shape) or any(own != wanted and own != 1 for own, wanted in pairs):
+        raise ValueError(f"`{name}` must broadcast to {tuple(shape)}, got {tuple(x.shape)}.")
 
 
 def complex_product(x: Tensor, y: Tensor) -> Tensor:

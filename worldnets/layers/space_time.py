@@ -47,6 +47,14 @@ class SpaceTimeTransformer(Composite):
             for each in self.windows
         )
         self.norm = RMSNorm(width)
+        self._keywords = {  # complete and plain, for a checkpoint
+            "layers": len(self.windows),
+            "heads": int(heads),
+            "kv_heads": int(kv_heads or heads),
+            "time_every": period,
+            "window": window,
+            "soft_cap": None if soft_cap is None else float(soft_cap),
+        }
 
     def forward(
         self,
@@ -58,8 +66,16 @@ class SpaceTimeTransformer(Composite):
     ) -> tuple[Tensor, Carry]:
         """`is_first` is `(*B, T)`, and `mask` tells the tokens that each sees in its frame."""
         check_width(self, x, self.input_dim)
-        if x.dim() < 3:
-            raise ValueError(f"Expected shape (..., T, tokens, width), got {tuple(x.shape)}.")
+        if x.dim() < 3 or 0 in x.shape[-3:]:
+            raise ValueError(
+                "Expected shape (..., T, tokens, width), with at least one frame and token; got "
+                f"{tuple(x.shape)}."
+            )
+        count = 3 * sum(window is not None for window in self.windows)
+        if carry is not None and len(carry) != count:
+            raise ValueError(
+                f"`carry` must be the {count} tensors that this transformer gave, got {len(carry)}."
+            )
         reset = resets_for(x[..., 0, :], is_first)[..., None].expand(x.shape[:-1]).mT
         after: Carry = ()
         for block, window in zip(self.blocks, self.windows, strict=True):
