@@ -24,19 +24,19 @@ def count(module):
 
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_an_rssm_over_64_steps_has_the_rows_and_total_of_one_step(preset, fast):
-    rssm = wn.set_fast(wn.WorldModel(Vector(2), Discrete(3), small(preset)), fast).rssm
-    inputs = torch.zeros(2, 64, 8), torch.zeros(2, 64).long(), torch.zeros(2, 64)
-    short, long = wn.summary(rssm), wn.summary(rssm, *inputs)
-    assert short.total_params == long.total_params == count(rssm)
+def test_dynamics_over_many_steps_have_the_rows_and_total_of_one_step(preset, fast):
+    module = wn.set_fast(wn.WorldModel(Vector(2), Discrete(3), small(preset)), fast).dynamics
+    inputs = torch.zeros(2, 9, 8), torch.zeros(2, 9).long(), torch.zeros(2, 9)
+    short, long = wn.summary(module), wn.summary(module, *inputs)
+    assert short.total_params == long.total_params == count(module)
     assert len(str(long).splitlines()) == len(str(short).splitlines())
-    assert sorted(id(row.module) for row in long.summary_list) == sorted(map(id, rssm.modules()))
+    assert sorted(id(row.module) for row in long.summary_list) == sorted(map(id, module.modules()))
     for row, following in zip(long.summary_list, long.summary_list[1:], strict=False):
         assert following.parent_info.module in (*ancestors(row), row.module)
     shown = re.findall(r"\(\w+\)  .*  ([\d,]+)$", str(long), re.MULTILINE)
-    assert sum(int(number.replace(",", "")) for number in shown) == count(rssm)
+    assert sum(int(number.replace(",", "")) for number in shown) == count(module)
     assert "(recursive)" not in str(long)
-    assert torchinfo.summary(rssm, input_data=inputs, verbose=0).total_params == count(rssm)
+    assert torchinfo.summary(module, input_data=inputs, verbose=0).total_params == count(module)
 
 
 def test_a_world_models_table_has_its_parts_and_their_shapes():

@@ -143,6 +143,18 @@ def test_weights_start_within_the_official_bounds(preset, hidden, last):
     assert not output.bias.any()
 
 
+@pytest.mark.parametrize("size", ["1m", "12m", "400m"])
+@pytest.mark.parametrize("preset", ["transformer", "state_space"])
+def test_the_parallel_presets_have_about_as_many_parameters_as_dreamer_v3(preset, size):
+    ours, theirs = (count(ghost(PIXELS, PRESETS[name](size))) for name in (preset, "v3"))
+    assert ours == pytest.approx(theirs, rel=0.1)
+
+
+def test_r2dreamer_has_one_projection_in_place_of_the_decoder():
+    ours, theirs = (ghost(PIXELS, PRESETS[name]("12m")) for name in ("r2dreamer", "v3"))
+    assert count(ours) == count(theirs) - count(theirs.decoder) + (2048 + 512) * 1024
+
+
 def test_units_also_narrows_the_vector_networks_of_2023():
     assert ghost(Vector(3), dreamer_v3_2023(units=8)).encoder.output_dim == 8
     assert ghost(Vector(3), dreamer_v3_2023(units=8, encoder_units=5)).encoder.output_dim == 5

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import worldnets as wn
-from tests.observations.samples import PRESETS, random_batch, scramble, small
+from tests.observations.samples import DREAMERS, PRESETS, random_batch, scramble, small
 from worldnets.distributions import Regression
 from worldnets.rssm import GaussianLatent
 from worldnets.spaces import Discrete, Image, Vector
@@ -22,6 +22,7 @@ OBS_LOSSES = ["obs/arm/joints", "obs/arm/tool", "obs/image"]
 
 both_paths = pytest.mark.parametrize("fast", [False, True], ids=["plain", "fast"])
 every_preset = pytest.mark.parametrize("preset", PRESETS)
+every_dreamer = pytest.mark.parametrize("preset", DREAMERS)
 
 
 def build(preset="v3", fast=True, obs=OBS, changes=None, **options):
@@ -29,7 +30,7 @@ def build(preset="v3", fast=True, obs=OBS, changes=None, **options):
     return wn.set_fast(scramble(model), fast)
 
 
-@every_preset
+@every_dreamer
 @both_paths
 def test_the_output_is_what_the_parts_give(preset, fast):
     model = build(preset, fast)
@@ -105,8 +106,8 @@ def test_each_kl_term_reaches_only_its_own_side(loss, trained, spared, preset, f
     model = build(preset, fast, Vector(2), {"free_nats": 0.0})
     # One step, because later priors depend on earlier posteriors through the state.
     model(random_batch(model, 4, 1)).losses[loss].sum().backward()
-    assert all(p.grad.any() for p in getattr(model.rssm.latent, trained).parameters())
-    spared = getattr(model.rssm.latent, spared).parameters()
+    assert all(p.grad.any() for p in getattr(model.dynamics.latent, trained).parameters())
+    spared = getattr(model.dynamics.latent, spared).parameters()
     assert all(p.grad is None or not p.grad.any() for p in spared)
 
 
@@ -133,7 +134,7 @@ def test_acting_on_numpy_equals_filtering_the_sequence(preset, fast):
         row = tree_map(lambda x, t=t: x[0, t].numpy(), batch)
         action, is_first = int(row["prev_action"]), bool(row["is_first"])
         state = model.step(row["obs"], action, is_first, state, sample=False)
-        assert_close(state, tuple(x[0, t] for x in states))
+        assert_close(state[:2], tuple(x[0, t] for x in states))
 
 
 @both_paths

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import worldnets as wn
-from tests.observations.samples import PRESETS, random_value, scramble, small
+from tests.observations.samples import DREAMERS, random_value, scramble, small
 from worldnets.spaces import Discrete, Vector
 
 ACTIONS = {"grip": Discrete(3, start=1), "move": Vector((2,), low=-1, high=1)}
@@ -18,7 +18,7 @@ def fast(request):
     return request.param
 
 
-@pytest.fixture(params=PRESETS)
+@pytest.fixture(params=DREAMERS)
 def rssm(request, fast):
     model = wn.WorldModel(Vector(2), ACTIONS, small(request.param))
     return wn.set_fast(scramble(model.rssm), fast)

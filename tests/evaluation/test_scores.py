@@ -85,6 +85,34 @@ def test_the_dream_and_the_reconstruction_equal_stepping_by_hand():
         assert_close(errors["reward"][kind], reward[0].square(), rtol=1e-4, atol=0)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("preset", ["r2dreamer", "transformer", "state_space"])
+def test_a_model_without_a_decoder_is_scored_on_rewards_and_its_own_latents(preset):
+    config = small(preset, objective="redundancy")
+    model, replay = scramble(wn.WorldModel(OBS, ACTIONS, config), 0.3), one_window()
+    report = wn.evaluate(model, replay, context=2, horizon=2, windows=3)
+    assert list(report.errors) == ["reward", "dynamics"] and "dynamics" in str(report)
+
+    batch = replay.sample(1, 4, within_episode=True)
+    start = model(torch.utils._pytree.tree_map(lambda x: x[:, :2], batch), sample=False).last
+    dream = model.dynamics.imagine(start, batch["prev_action"][:, 2:], sample=False)
+    reward = model.reward.predict(dream.features).mean - batch["reward"][:, 2:]
+    assert_close(report.errors["reward"]["prediction"], reward[0].square(), rtol=1e-4, atol=0)
+    latents = model(batch, sample=False).states.stoch[0]
+    guesses = {
+        "prediction": dream.stoch[0],
+        "last_value": latents[1],
+        "mean_value": latents.mean(0),
+    }
+    for kind, guess in guesses.items():
+        assert_close(report.errors["dynamics"][kind], (guess - latents[2:]).square().mean(-1))
+
+
+def test_a_decoder_that_is_only_to_look_at_is_scored_beside_them():
+    model = wn.WorldModel(OBS, ACTIONS, small("r2dreamer"), decoder=True)
+    assert {"obs/eye", "reward", "dynamics"} < set(wn.evaluate(model, one_window(), 2, 2, 1).errors)
+
+
 class Integrator(nn.Module):
     """A core and a decoder in one: deter sums the actions, and is read as the observation."""
 
@@ -157,7 +185,7 @@ def test_keys_that_are_not_decoded_are_left_out():
     [
         ({"horizon": 8}, ValueError, "the longest has 9"),
         ({"context": 0}, ValueError, "`context` must be at least 1"),
-        ({"replay": {}}, TypeError, "WorldModel and a SequenceReplay"),
+        ({"replay": {}}, TypeError, "WorldModel or a Dreamer4, and a SequenceReplay"),
         ({"model": model_for({"ear": Vector((2,))})}, ValueError, "obs/ear"),
     ],
 )

@@ -239,7 +239,7 @@ def test_a_foreign_file_is_named(path):
     "edit, message",
     [
         (lambda d, t: d.update(format=2, version="9.0"), "format 2, from worldnets 9.0.*Upgrade"),
-        (lambda d, t: d["config"].update(heads=4), "newer worldnets.*heads"),
+        (lambda d, t: d["config"].update(experts=4), "newer worldnets.*experts"),
         (lambda d, t: d["config"].update(norm="batch"), "`norm` must be"),
         (lambda d, t: d.update(kind="Planner"), "'Planner' is unknown"),
         (lambda d, t: d.update(obs_space=3), "damaged"),

@@ -6,10 +6,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import worldnets as wn
 from tests import official
 from tests.io import tiny
+from tests.observations.samples import random_batch, small
 from worldnets.actor_critic import Actor
 from worldnets.io import export_step
 from worldnets.spaces import Discrete, Schema
@@ -49,9 +51,9 @@ def named(space, name, value):
 @pytest.mark.parametrize("name", ["Pendulum-v1", pytest.param("CartPole-v1", marks=slow)])
 def test_onnxruntime_follows_the_eager_step_in_an_environment(tmp_path, name):
     env = gym.make(name, max_episode_steps=40)
-    config = wn.presets.dreamer_v3("1m")
+    config = wn.presets.dreamer_v3("1m", encoder_layers=1)
     model = wn.WorldModel(env.observation_space, env.action_space, config)
-    actor = tiny.scrambled(Actor.from_preset(config, env.action_space))
+    actor = tiny.scrambled(Actor.from_preset(config, env.action_space, layers=1))
     export_step(model, actor, tmp_path / "step.onnx")
     runtime = session(tmp_path / "step.onnx")
 
@@ -111,6 +113,36 @@ def test_any_space_exports_with_a_dynamic_batch(tmp_path, preset):
         found = runtime.run(["action/grip", "action/move", "next_deter", "next_stoch"], inputs)
         for value, expected in zip(found, (*wanted[0].values(), *wanted[1:]), strict=True):
             torch.testing.assert_close(torch.from_numpy(value), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "preset", ["transformer", *(pytest.param(x, marks=slow) for x in ("state_space", "r2dreamer"))]
+)
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("onnx", marks=slow)])
+def test_a_carry_goes_round_through_the_graph(tmp_path, preset, runtime):
+    config = small(preset, core_layers=1)
+    model = tiny.scrambled(
+        wn.WorldModel(wn.spaces.Vector(2), wn.spaces.Vector(1, low=-1, high=1), config)
+    )
+    actor = tiny.scrambled(Actor.from_preset(config, model.action_space, layers=1))
+    path = tmp_path / "step.onnx" if runtime == "onnx" else None
+    step = export_step(model, actor, path).module()
+    if path:
+        graph = session(path)
+
+        def step(*inputs):
+            pairs = zip(graph.get_inputs(), inputs, strict=True)
+            return map(torch.from_numpy, graph.run(None, {k.name: x.numpy() for k, x in pairs}))
+
+    batch = random_batch(model, 3, 7)
+    batch["is_first"][:, 0], batch["is_first"][0, 1:] = True, False  # one row outlasts the window
+    features = model(batch, sample=False).states.features.detach()
+    state = [torch.full_like(x, torch.nan) for x in tree_leaves(model.dynamics.initial(3))]
+    for t in range(7):
+        row = (batch[name][:, t] for name in ("obs", "prev_action", "is_first"))
+        action, *state = step(*row, *state)
+        wanted = features[:, t], actor.predict(features[:, t]).mode
+        torch.testing.assert_close((torch.cat(state[:2], 1), action), wanted, rtol=0, atol=1e-4)
 
 
 @slow

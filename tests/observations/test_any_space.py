@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map
 
 import worldnets as wn
-from tests.observations.samples import PRESETS, small
+from tests.observations.samples import DREAMERS, PRESETS, small
 
 spaces = pytest.importorskip("gymnasium.spaces")
 Box = spaces.Box
@@ -40,7 +40,7 @@ def bright(space, *lead):
     return np.full((*lead, *space.shape), 0.9 * space.high).astype(space.dtype)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", DREAMERS)
 def test_a_robots_whole_space_trains(preset):
     images = {
         "camera": Box(0, 255, (64, 64, 3), np.uint8),
@@ -79,7 +79,7 @@ def test_a_robots_whole_space_trains(preset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [*DREAMERS, "transformer", "state_space"])
 def test_each_key_comes_to_follow_its_observation(preset):
     """Two scenes in random order: a model that ignored its input would be right half the time."""
     obs_space = spaces.Dict(
@@ -173,7 +173,7 @@ def check_prediction(space, prediction, obs, lead):
     preset=st.sampled_from(list(PRESETS)),
 )
 def test_random_spaces_come_back_as_they_went_in(obs_space, action_space, preset):
-    model = wn.WorldModel(obs_space, action_space, small(preset))
+    model = wn.WorldModel(obs_space, action_space, small(preset), decoder=True)
     batch = batch_of(obs_space, action_space, 2, 3)
     out = model(batch)
     assert out.loss.isfinite()

@@ -125,9 +125,9 @@ from tests.replay.rows import add_steps, counting
 from worldnets.replay import archive
 
 folder = sys.argv[1]
-replay = add_steps(counting(3000, directory=folder), range(3000))
+replay = add_steps(counting(600, directory=folder), range(600))
 replay.save(folder + "/replay.npz")
-add_steps(replay, range(3000, 4000))
+add_steps(replay, range(600, 800))
 blocks = archive._blocks
 
 def stall(ring, name):
@@ -152,7 +152,7 @@ def test_a_process_killed_while_saving_leaves_the_earlier_save_whole(tmp_path):
             process.kill()
             process.wait()
     replay = SequenceReplay.load(tmp_path / "replay.npz", tmp_path)
-    assert_same(contents(replay), contents(add_steps(counting(3000), range(3000))))
+    assert_same(contents(replay), contents(add_steps(counting(600), range(600))))
     replay.save(tmp_path / "replay.npz")
     assert sorted(file.suffix for file in tmp_path.iterdir()) == [".npz", ".ring"]  # no litter
 

@@ -32,10 +32,17 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in "01"]
 
 
-@pytest.mark.parametrize("job", ["flat_adam", "world_models", "normalizers"])
+@pytest.mark.parametrize(
+    "job", ["flat_adam", "world_models", "other_presets", "dreamer", "normalizers"]
+)
 def test_two_processes_equal_one_on_the_joined_batch(ranks, job):
     assert_close(ranks[0][job], ranks[1][job], atol=0, rtol=0)
     assert_close(ranks[0][job], getattr(two_ranks, job)(None), atol=1e-9, rtol=1e-9)
+
+
+def test_the_agents_return_normaliser_was_in_use(ranks):
+    state = ranks[0]["dreamer"]
+    assert state["return_norm.high"] - state["return_norm.low"] > 1e-2
 
 
 def test_an_accelerated_model_under_ddp_equals_the_plain_one_alone(ranks):

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import worldnets as wn
+from tests.observations.samples import random_batch, scramble, small
 from tests.training.tiny import PRESETS, tiny_batch, tiny_model
 from worldnets import accelerate, set_fast, training
 from worldnets.training import FlatAdam, flatten_gradients, flatten_parameters, frozen
@@ -78,6 +80,49 @@ def accelerated(rank):
     return results
 
 
+def other_presets(rank):
+    """The gradients of a second step. Alone, the mean over the ranks' halves of the batch.
+
+    That is not the joined batch for R2-Dreamer, whose correlations are those within one rank.
+    """
+    results, spaces = {}, tiny_model()
+    for preset in ("transformer", "state_space", "r2dreamer"):
+        torch.manual_seed(rank or 0)
+        config = small(preset, free_nats=0, mults=(1, 2), decoder_blocks=2)
+        model = scramble(wn.WorldModel(spaces.obs_space, spaces.action_space, config)).double()
+        learner, optimizer = parallel(model, rank), torch.optim.SGD(model.parameters(), 1e-3)
+        for step in range(2):
+            optimizer.zero_grad()
+            batches = [tiny_batch(rows(i), step) for i in ((0, 1) if rank is None else (rank,))]
+            torch.stack([learner(batch, sample=False).loss for batch in batches]).mean().backward()
+            optimizer.step()
+        results[preset] = flatten_gradients(model)
+    return results
+
+
+def dreamer(rank):
+    """Three updates of the whole agent, on returns that are wide enough to be scaled."""
+    torch.manual_seed(rank or 0)
+    config, actions = small("v3", free_nats=0, reward_output="gaussian"), wn.spaces.Discrete(3)
+    model = wn.WorldModel(wn.spaces.Vector(2), actions, config)
+    actor = wn.Actor.from_preset(config, actions, layers=1)
+    critic = wn.Critic.from_preset(config, layers=1, slow_rate=0.5)
+    agent = scramble(wn.Dreamer(model, actor, critic, horizon=2)).double()
+    agent.return_norm = training.ReturnNorm(0.5, min_scale=1e-3)
+    learner, optimizer = (
+        parallel(agent, rank),
+        wn.LaProp(agent.parameters(), 0.01, eps=1e-6, warmup=0),
+    )
+    for step in range(3):
+        optimizer.zero_grad()
+        torch.manual_seed(step)
+        batch = {name: x[rows(rank)] for name, x in random_batch(model, 4, 3).items()}
+        learner(batch, sample=False).loss.backward()
+        optimizer.step()
+        agent.update_slow()
+    return dict(agent.state_dict()) | {"gradients": flatten_gradients(agent.actor)}
+
+
 def normalizers(rank):
     """The ranks' batches differ in size, and one is empty."""
     torch.manual_seed(0)
@@ -128,6 +173,7 @@ if __name__ == "__main__":
     store = dist.FileStore(str(folder / "store"), 2)
     patience = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
-    jobs = flat_adam, world_models, accelerated, normalizers, unequal_gradients, failures, subgroups
+    jobs = [flat_adam, world_models, other_presets, dreamer, accelerated, normalizers]
+    jobs += [unequal_gradients, failures, subgroups]
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
     dist.destroy_process_group()

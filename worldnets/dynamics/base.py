@@ -36,7 +36,9 @@ class LatentDynamics(Loops, Generic[Whole]):
     ) -> None:
         super().__init__()
         if not isinstance(latent, Latent):
-            raise TypeError(f"`latent` must subclass wn.rssm.Latent, got {type(latent).__name__}.")
+            raise TypeError(
+                f"`latent` must subclass wn.dynamics.Latent, got {type(latent).__name__}."
+            )
         self.action_space, self.clip_actions = action_schema(action_space), clip_actions
         self.deter_dim, self.stoch_dim = latent.deter_dim, latent.stoch_dim
         self.action_dim = action_width(self.action_space)

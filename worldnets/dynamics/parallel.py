@@ -69,6 +69,11 @@ class SequenceCore(Composite):
         every_step: bool = False,
     ) -> tuple[Tensor, Carry]:
         """The arguments after the first two are those of `Attention.forward`."""
+        if carry is not None and len(carry) != sum(self._carried):
+            raise ValueError(
+                f"`carry` must be the {sum(self._carried)} tensors that this core gave, got "
+                f"{len(carry)}. Go on from a state of the same model."
+            )
         x = self.stem(torch.cat((stoch, action), -1))
         after: Carry = ()
         for layer, count in zip(self.layers, self._carried, strict=True):

@@ -98,6 +98,8 @@ class SIGReg(Composite):
 
     def forward(self, context: Context) -> Tensor:
         embed = upcast(context.embed)
+        if 0 in embed.shape:
+            return embed.sum()
         like = embed.new_empty(embed.shape[-1], self.directions)
         directions = F.normalize(noise_like(torch.randn, like, context.generator), dim=0)
         t = torch.linspace(0, 3, self.knots, device=embed.device, dtype=embed.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from worldnets.dynamics.actions import action_schema, action_width, encode_leaves
 from worldnets.functional import upcast
-from worldnets.layers.base import Composite, as_size
+from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.objectives.context import Context, blank_context
 
@@ -53,7 +53,14 @@ class Disagreement(Composite):
 
         `features` `(*B, H + 1, F)` and raw `actions` `(*B, H, ...)` are those of a `Dream`.
         """
-        guesses = self._predict(features[..., :-1, :], self._encode(actions, features))
+        check_width(self, features, self.feature_dim, "features")
+        before, codes = features[..., :-1, :], self._encode(actions, features)
+        if before.shape[:-1] != codes.shape[:-1]:
+            raise ValueError(
+                f"`features` must have one step more than `actions`, for the start; got leading "
+                f"dimensions {tuple(features.shape[:-1])} and {tuple(codes.shape[:-1])}."
+            )
+        guesses = self._predict(before, codes)
         return F.pad(guesses.std(0, correction=0).mean(-1), (1, 0))
 
     def _encode(self, actions: object, like: Tensor, reset: Tensor | None = None) -> Tensor:
