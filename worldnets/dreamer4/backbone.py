@@ -26,6 +26,11 @@ class Slots(nn.Embedding):
         return torch.nn.functional.pad(tokens, (0, 0, 0, blanks)) + self.weight
 
 
+def plain(**sizes: int) -> dict[str, int]:
+    """For a checkpoint, whose JSON cannot hold NumPy's integers."""
+    return {name: int(size) for name, size in sizes.items()}
+
+
 def check_latents(module: nn.Module, latents: Tensor, shape: tuple[int, int]) -> None:
     """Raise unless `latents` is `(*B, T, *shape)`."""
     if latents.dim() < 3 or latents.shape[-2:] != shape:

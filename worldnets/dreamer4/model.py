@@ -17,6 +17,9 @@ class Dreamer4(Composite):
 
     def __init__(self, tokenizer: Tokenizer, dynamics: ShortcutDynamics) -> None:
         super().__init__()
+        if not isinstance(tokenizer, Tokenizer) or not isinstance(dynamics, ShortcutDynamics):
+            kinds = f"{type(tokenizer).__name__} and {type(dynamics).__name__}"
+            raise TypeError(f"Dreamer4 takes a Tokenizer and ShortcutDynamics, got {kinds}.")
         if tokenizer.latent_shape != dynamics.latent_shape:
             raise ValueError(
                 f"The tokenizer gives latents of shape {tokenizer.latent_shape}, but the dynamics "
@@ -29,12 +32,15 @@ class Dreamer4(Composite):
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
     ) -> dict[str, Tensor]:
         """Each part's loss `(B, T)`, as "tokenizer" and "dynamics". Neither trains the other."""
+        if missing := [name for name in ("obs", "prev_action", "is_first") if name not in batch]:
+            raise ValueError(f"The batch lacks {missing}.")
         obs, first = batch["obs"], batch["is_first"]
+        loss = self.tokenizer(obs, first, sample=sample, generator=generator)
         with torch.no_grad():
             latents, _ = self.tokenizer.encode(obs, first)
         rows = latents, batch["prev_action"], first
         return {
-            "tokenizer": self.tokenizer(obs, first, sample=sample, generator=generator),
+            "tokenizer": loss,
             "dynamics": self.dynamics(*rows, sample=sample, generator=generator),
         }
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from worldnets._tensors import noise_like
-from worldnets.dreamer4.backbone import Backbone, Slots, check_latents
+from worldnets.dreamer4.backbone import Backbone, Slots, check_latents, plain
 from worldnets.dynamics.actions import action_schema, action_width, encode_leaves
 from worldnets.functional import upcast
 from worldnets.layers.base import Carry, Composite, as_size, placement
@@ -25,7 +25,7 @@ class ShortcutDynamics(Composite):
         action_space: As `WorldModel` takes it.
         latents, latent_dim: The tokenizer's `latent_shape`.
         registers: Spare tokens of each frame.
-        max_steps: A power of 2. The smallest step is its inverse.
+        max_steps: A power of 2, from 2. The smallest step is its inverse.
         context_noise: The share of noise in past frames while sampling, rounded to a trained level.
         width, backbone: Of the `SpaceTimeTransformer`.
     """
@@ -43,26 +43,27 @@ class ShortcutDynamics(Composite):
         **backbone: Unpack[Backbone],
     ) -> None:
         super().__init__()
-        if as_size(max_steps, "max_steps").bit_count() != 1 or not 0 <= context_noise <= 1:
+        if as_size(max_steps, "max_steps", 2).bit_count() != 1 or not 0 <= context_noise <= 1:
             raise ValueError(
                 "`max_steps` must be a power of 2, and `context_noise` from 0 to 1; got "
                 f"{max_steps} and {context_noise}."
             )
         self.action_space = action_schema(action_space)
         self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
-        self.max_steps, self.context_noise = int(max_steps), context_noise
-        sizes = {"latents": latents, "latent_dim": latent_dim, "width": width}
-        self.arguments = {**sizes, "registers": registers, "max_steps": max_steps, **backbone}
-        self.arguments["context_noise"] = context_noise
+        self.max_steps, self.context_noise = int(max_steps), float(context_noise)
+        width, registers = as_size(width, "width"), as_size(registers, "registers", 0)
         self.widen = Linear(latent_dim, width)
         self.action = Linear(action_width(self.action_space), width)
         self.signals = nn.Embedding(max_steps, width // 2)
         self.steps = nn.Embedding(self.max_steps.bit_length(), width // 2)
-        self.slots = Slots(latents + 2 + as_size(registers, "registers", 0), width)
+        self.slots = Slots(latents + 2 + registers, width)
         self.transformer = SpaceTimeTransformer(width, **backbone)
         self.narrow = Linear(width, latent_dim, scale=0.1)
         if not any(self.transformer.windows):
             raise ValueError("No layer attends over time: `layers` must be at least `time_every`.")
+        sizes = plain(latents=latents, latent_dim=latent_dim, width=width, registers=registers)
+        sampler = {"max_steps": self.max_steps, "context_noise": self.context_noise}
+        self.arguments = {**sizes, **sampler, **self.transformer._keywords}
 
     def forward(
         self,
@@ -75,16 +76,19 @@ class ShortcutDynamics(Composite):
     ) -> Tensor:
         """The loss `(*B, T)` on `latents` `(*B, T, latents, latent_dim)`, which are held fixed.
 
-        Each frame draws its own step, signal level and noise. `sample=False` takes one whole step
-        from a noise of 0.
+        Each frame draws its own step, signal level and noise. `sample=False` takes the smallest
+        step, a signal level of 0.5 and a noise of 0.
         """
         clean, codes, reset = self._read(latents, prev_action, is_first)
-        noise, picks = torch.zeros_like(clean), clean.new_zeros(2, *reset.shape)
         if sample:
             noise = noise_like(torch.randn, clean, generator)
-            picks = noise_like(torch.rand, picks, generator)
-        step = 0.5 ** (picks[0] * self.steps.num_embeddings).floor()
-        return self._loss(clean, noise, (picks[1] / step).floor() * step, step, codes, reset)
+            picks = noise_like(torch.rand, clean.new_empty(2, *reset.shape), generator)
+            step = 0.5 ** (picks[0] * self.steps.num_embeddings).floor()
+            signal = (picks[1] / step).floor() * step
+        else:
+            noise, ones = torch.zeros_like(clean), clean.new_ones(reset.shape)
+            signal, step = ones / 2, ones / self.max_steps
+        return self._loss(clean, noise, signal, step, codes, reset)
 
     def _loss(
         self,
@@ -140,7 +144,12 @@ class ShortcutDynamics(Composite):
         if self.max_steps % as_size(steps, "steps"):
             raise ValueError(f"`steps` must divide max_steps={self.max_steps}, got {steps}.")
         codes, frames = self._encode(actions, None), []
-        common_lead({"`carry`": tuple(carry[0].shape[:-4]), "`actions`": tuple(codes.shape[:-2])})
+        lead, found = tuple(carry[0].shape[:-4]), tuple(codes.shape[:-1])
+        if not found or not found[-1] or found[:-1] != lead:
+            raise ValueError(
+                f"`actions` must have the leading dimensions of the carry, {lead}, "
+                f"and then at least one step; got {found}."
+            )
         for code in codes.split(1, -2):
             step = torch.full_like(upcast(code[..., 0]), 1 / steps)
             reset = torch.zeros_like(step, dtype=torch.bool)

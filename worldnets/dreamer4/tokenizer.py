@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from worldnets._tensors import constant, noise_like
-from worldnets.distributions.regression import Regression
-from worldnets.dreamer4.backbone import Backbone, Slots, check_latents
+from worldnets.dreamer4.backbone import Backbone, Slots, check_latents, plain
 from worldnets.functional import upcast
-from worldnets.layers.base import Carry, Composite, as_size, placement, required
+from worldnets.layers.base import Carry, Composite, as_size, placement
 from worldnets.layers.linear import Linear
 from worldnets.layers.patches import patch_grid, patchify, unpatchify
 from worldnets.layers.space_time import SpaceTimeTransformer
@@ -32,7 +31,7 @@ class _Modality(nn.Module):
         self.centre = 0.5 * (isinstance(spec, Image) and keys.is_unit_range(spec))
         self.embed, self.read = Linear(values, width), Linear(width, values, scale=0.1)
 
-    def forward(self, raw: Tensor) -> Tensor:
+    def encode(self, raw: Tensor) -> Tensor:
         """`(*B, *shape)` to `(*B, tokens, width)`."""
         spec, dtype = self.spec, self.embed.weight.dtype
         if isinstance(spec, Discrete):
@@ -46,9 +45,10 @@ class _Modality(nn.Module):
         spec, x = self.spec, self.read(tokens) + self.centre
         if isinstance(spec, Image):
             x = from_hwc(spec, unpatchify(x, self.patch, spec.size).movedim(-3, -1))
-            return Regression(x, keys.scaling(spec, True), event_dims=len(spec.shape))
-        shape = spec.shape if isinstance(spec, Vector) else (spec.width,)
-        return keys.prediction(spec, x.reshape((*x.shape[:-2], *shape)), True, False)
+        else:
+            shape = spec.shape if isinstance(spec, Vector) else (spec.width,)
+            x = x.reshape((*x.shape[:-2], *shape))
+        return keys.prediction(spec, x, symlog=True, gaussian=False)
 
 
 class Tokenizer(Composite):
@@ -83,11 +83,9 @@ class Tokenizer(Composite):
         super().__init__()
         if not 0 <= max_masked <= 1:
             raise ValueError(f"`max_masked` is a probability, got {max_masked}.")
-        self.obs_space, self.max_masked = Schema(obs_space), max_masked
+        self.obs_space, self.max_masked = Schema(obs_space), float(max_masked)
         self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
-        sizes = {"latents": latents, "latent_dim": latent_dim, "patch": patch, "width": width}
-        self.arguments = {**sizes, "max_masked": max_masked, **backbone}
-        space = self.obs_space
+        space, patch, width = self.obs_space, as_size(patch, "patch"), as_size(width, "width")
         parts = [_Modality(spec, space.label(k), patch, width) for k, spec in space.leaves.items()]
         self.modalities, self._tokens = nn.ModuleList(parts), [part.tokens for part in parts]
         count = sum(self._tokens) + latents
@@ -95,6 +93,8 @@ class Tokenizer(Composite):
         self.encoder = SpaceTimeTransformer(width, **backbone)
         self.decoder = SpaceTimeTransformer(width, **backbone)
         self.narrow, self.widen = Linear(width, latent_dim), Linear(latent_dim, width)
+        sizes = plain(latents=latents, latent_dim=latent_dim, patch=patch, width=width)
+        self.arguments = {**sizes, "max_masked": self.max_masked, **self.encoder._keywords}
 
     def forward(
         self,
@@ -131,8 +131,11 @@ class Tokenizer(Composite):
 
     def _read(self, obs: object) -> tuple[dict[str, Tensor], Tensor]:
         leaves, _ = self.obs_space.tensors(obs, placement(self)[0])
-        pairs = zip(self.modalities, self.obs_space.leaves, strict=True)
-        return leaves, torch.cat([part(leaves[key]) for part, key in pairs], -2)
+        return leaves, torch.cat([part.encode(leaves[key]) for key, part in self._parts()], -2)
+
+    def _parts(self) -> list[tuple[str, _Modality]]:
+        parts = (part for part in self.modalities if isinstance(part, _Modality))
+        return list(zip(self.obs_space.leaves, parts, strict=True))
 
     def _owners(self, like: Tensor) -> Tensor:
         """The modality of each token, patches first; -1 for the latents."""
@@ -156,9 +159,8 @@ class Tokenizer(Composite):
         sees = (owners[:, None] == owners) | (owners < 0)
         x = self.decoder_slots(self.widen(latents.to(placement(self)[1])))
         x, carry = self.decoder(x, _flags(is_first), carry, mask=sees)
-        pieces = zip(self.modalities, x[..., count:, :].split(self._tokens, -2), strict=True)
-        predictions = [required(part, "modalities", "predict")(each) for part, each in pieces]
-        return dict(zip(self.obs_space.leaves, predictions, strict=True)), carry
+        pieces = zip(self._parts(), x[..., count:, :].split(self._tokens, -2), strict=True)
+        return {key: part.predict(each) for (key, part), each in pieces}, carry
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.obs_space.example(1, 1, device=placement(self)[0]),)

@@ -47,9 +47,10 @@ def forecast(
 ) -> dict[str, Forecast]:
     """By the names of `out.losses`. Each plan is the actions `(B, H, ...)` after the context."""
     space = model.obs_space
+    truth: dict[str, tuple[Spec, Tensor]] = {}
     with evaluating(model):
         if isinstance(model, Dreamer4):
-            readings, truth = _by_denoising(model, batch, context, plans, seed), {}
+            readings = _by_denoising(model, batch, context, plans, seed)
         else:
             readings, truth = _by_filtering(model, batch, context, plans)
     obs, _ = space.tensors(batch["obs"], placement(model)[0])

@@ -48,8 +48,8 @@ def evaluate(
     model = unwrap(model)
     if not isinstance(model, Forecaster) or not isinstance(replay, SequenceReplay):
         raise TypeError(
-            f"wn.evaluate takes a WorldModel and a SequenceReplay, got {type(model).__name__} and "
-            f"{type(replay).__name__}."
+            "wn.evaluate takes a WorldModel or a Dreamer4, and a SequenceReplay; got "
+            f"{type(model).__name__} and {type(replay).__name__}."
         )
     context, horizon = as_size(context, "context"), as_size(horizon, "horizon")
     windows, rng = as_size(windows, "windows"), np.random.default_rng(as_size(seed, "seed", 0))
