@@ -110,12 +110,12 @@ def cpu_has_bfloat16() -> bool:
 def has_onednn_on_amd() -> bool:
     """Whether this is an AMD CPU on which `onednn_linear` exists and is allowed."""
     exists = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return exists and "AMD" in _cpu_name()
+    return bool(exists) and "AMD" in _cpu_name()
 
 
 @functools.cache
 def _cpu_name() -> str:
-    return str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
+    return str(getattr(torch.cpu, "get_capabilities", dict[str, object])().get("cpu_name"))
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
