@@ -29,6 +29,7 @@ class Case:
     leads: tuple = ANY_LEADS
     rows: Callable = lambda output: output  # the part of the output that has the leading axes
     slow: bool = False  # to trace: only the slow run compiles and exports it
+    traced: bool = True  # False where the case of a larger module traces all of this one
     name: str = ""
     cast: Callable = lambda output: output  # the part of the output that follows the module's dtype
     pooled: bool = False  # it gives one value for all rows
@@ -223,11 +224,11 @@ CASES = {
     ),
     wn.dynamics.ParallelDynamics: per_preset(
         lambda preset: Case(
-            lambda: make_dynamics(preset), rssm_inputs, MODE, slow=True, name=preset
+            lambda: make_dynamics(preset), rssm_inputs, MODE, traced=False, name=preset
         ),
         ["transformer", "state_space"],
     ),
-    wn.dynamics.SequenceCore: [Case(make_sequence_core, floats((3, 3), (3, 2)), slow=True)],
+    wn.dynamics.SequenceCore: [Case(make_sequence_core, floats((3, 3), (3, 2)), traced=False)],
     wn.dynamics.RecurrentDynamics: [Case(make_recurrent, rssm_inputs, MODE)],
     wn.WorldModel: per_preset(
         lambda preset: Case(
@@ -257,13 +258,13 @@ CASES = {
             lambda: parts.tokenizer(OBS, patch=8),
             lambda _, *lead: (random_value(OBS, *lead, 2), torch.rand(*lead, 2) < 0.2),
             MODE,
-            slow=True,
+            traced=False,
         )
     ],
     dreamer4.ShortcutDynamics: [
-        Case(lambda: parts.dynamics(ACTIONS), shortcut_inputs, MODE, slow=True)
+        Case(lambda: parts.dynamics(ACTIONS), shortcut_inputs, MODE, traced=False)
     ],
-    dreamer4.Dreamer4: [Case(lambda: parts.pair(Vector((2,)), ACTIONS), batches, MODE, slow=True)],
+    dreamer4.Dreamer4: [Case(lambda: parts.pair(OBS, ACTIONS), batches, MODE, slow=True)],
     wn.Dreamer: [
         Case(
             make_agent,

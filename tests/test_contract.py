@@ -30,7 +30,7 @@ def each_case(tracing=False, only_quick=False):
             )
             for kind, cases in CASES.items()
             for case in cases
-            if not (only_quick and case.slow)
+            if (case.traced or not tracing) and not (only_quick and case.slow)
         ],
     )
 
@@ -212,13 +212,13 @@ def check_compiled(case, device, backend):
     assert_close(gradients(module, output), gradients(module, expected), atol=1e-3, rtol=1e-3)
 
 
-@each_case(only_quick=True)  # the next test does this and more for all
+@each_case(tracing=True, only_quick=True)  # the next test does this and more, for the others too
 def test_compiles_without_graph_breaks(case, device):
     check_compiled(case, device, "eager")
 
 
 @pytest.mark.slow
-@each_case()
+@each_case(tracing=True)
 def test_compiles_its_backward_pass(case, device):
     check_compiled(case, device, "aot_eager")
 

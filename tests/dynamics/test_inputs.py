@@ -79,5 +79,5 @@ def test_parts_that_do_not_fit_together():
         wn.RSSM(GRUCore(4, 2, 5, 8), latent, Discrete(3))
     with pytest.raises(ValueError, match="action/brush is an Image"):
         wn.RSSM(Echo(), latent, {"brush": Image((8, 8))})
-    with pytest.raises(TypeError, match="subclass wn.rssm.Latent"):
+    with pytest.raises(TypeError, match="subclass wn.dynamics.Latent"):
         wn.RSSM(Echo(), nn.Identity(), Discrete(3))

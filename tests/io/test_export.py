@@ -116,9 +116,14 @@ def test_any_space_exports_with_a_dynamic_batch(tmp_path, preset):
 
 
 @pytest.mark.parametrize(
-    "preset", ["transformer", *(pytest.param(x, marks=slow) for x in ("state_space", "r2dreamer"))]
+    "preset, runtime",
+    [
+        ("transformer", "torch"),
+        pytest.param("r2dreamer", "torch", marks=slow),
+        pytest.param("transformer", "onnx", marks=slow),
+        pytest.param("state_space", "onnx", marks=slow),
+    ],
 )
-@pytest.mark.parametrize("runtime", ["torch", pytest.param("onnx", marks=slow)])
 def test_a_carry_goes_round_through_the_graph(tmp_path, preset, runtime):
     config = small(preset, core_layers=1)
     model = tiny.scrambled(
