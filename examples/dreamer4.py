@@ -13,10 +13,11 @@ from tqdm import trange
 
 import worldnets as wn
 
-HORIZON, LATENTS = 8, (2, 8)
+HORIZON, LATENTS = 8, (1, 32)
 # Training sees short clips, so a longer window would meet distances that it has never seen.
 TOKENIZER = {"patch": 16, "width": 64, "heads": 2, "layers": 2, "time_every": 2, "window": 2}
-DYNAMICS = {"width": 64, "heads": 2, "layers": 4, "time_every": 2, "window": 4, "registers": 1}
+DYNAMICS = {"width": 64, "heads": 4, "layers": 4, "time_every": 2, "window": 4}
+DYNAMICS |= {"registers": 0, "soft_cap": None}
 
 
 def train(part, loss, steps, lr):
@@ -45,8 +46,8 @@ def main(argv=None):
     parser, start = argparse.ArgumentParser(description=__doc__), time.perf_counter()
     add = parser.add_argument
     add("--frames", type=positive, default=7000, help="how many to collect for training")
-    add("--tokenizer-steps", type=positive, default=2000)
-    add("--dynamics-steps", type=positive, default=4000)
+    add("--tokenizer-steps", type=positive, default=700)
+    add("--dynamics-steps", type=positive, default=4500)
     add("--seed", type=int, default=0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("outputs/dreamer4"), help="the folder for the results")
@@ -66,12 +67,13 @@ def main(argv=None):
         return tokenizer(batch["obs"], batch["is_first"])
 
     def dynamics_loss():
-        batch = encoded.sample(16, 8, device=args.device)
-        return dynamics(batch["obs"], batch["prev_action"], batch["is_first"])
+        batch = encoded.sample(64, 4, device=args.device)
+        rows = batch["obs"], batch["prev_action"], batch["is_first"]
+        return dynamics(*rows, context=3, shortcut_share=0.25)
 
-    train(tokenizer, tokenizer_loss, args.tokenizer_steps, 1e-3)
+    train(tokenizer, tokenizer_loss, args.tokenizer_steps, 1.5e-3)
     encoded = encode_all(tokenizer, replay)
-    train(dynamics, dynamics_loss, args.dynamics_steps, 1e-3)
+    train(dynamics, dynamics_loss, args.dynamics_steps, 3e-3)
 
     report = wn.evaluate(model, held_out, CONTEXT, HORIZON)
     print(report)
@@ -79,7 +81,9 @@ def main(argv=None):
     print(f"The tokenizer reaches {-10 * math.log10(error):.1f} dB")
     write(report, PENDULUM_PIXELS, args.out)
     wn.save(model, args.out / "model.safetensors")
-    print(f"Done in {time.perf_counter() - start:.0f} s")
+    print(
+        f"Done in {time.perf_counter() - start:.0f} s, and {time.process_time():.0f} s of CPU time"
+    )
 
 
 if __name__ == "__main__":

@@ -66,6 +66,18 @@ def test_each_frame_draws_its_own_step_and_a_signal_on_that_steps_grid():
     assert torch.get_rng_state().equal(before)
 
 
+def test_a_context_has_the_noise_of_the_past_and_few_sequences_take_larger_steps():
+    calls = []
+    model = with_network(lambda *inputs: calls.append(inputs) or inputs[0])
+    loss = model(*frames(4000, 3), context=2, shortcut_share=0.25)
+    _, signal, step = calls[-1]
+    assert (signal[:, :2] == 7 / 8).all() and (step[:, :2] == 1 / 8).all()
+    assert not loss[:, :2].any() and loss[:, 2].any()
+    assert (step[:, 2] > 1 / 8).double().mean().item() == pytest.approx(0.25 * 3 / 4, abs=0.02)
+    with pytest.raises(ValueError, match="`context` must be from 0 to 2"):
+        model(*frames(3), context=3)
+
+
 def test_a_network_that_knows_the_latents_has_no_loss_and_samples_them():
     latents, actions, is_first = frames(50, 1)
     model = with_network(lambda x, signal, step: latents)

@@ -71,24 +71,44 @@ class ShortcutDynamics(Composite):
         prev_action: object,
         is_first: object,
         *,
+        context: int = 0,
+        shortcut_share: float = 1.0,
         sample: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The loss `(*B, T)` on `latents` `(*B, T, latents, latent_dim)`, which are held fixed.
 
         Each frame draws its own step, signal level and noise. `sample=False` takes the smallest
-        step, a signal level of 0.5 and a noise of 0.
+        step, a signal level of 0.5 and a noise of 0. The defaults are the paper's; on a small
+        budget, these two help:
+
+        Args:
+            context: So many first frames get the light noise of sampling's past, and a loss of 0.
+            shortcut_share: The chance that a sequence draws its steps. Others take the smallest.
         """
         clean, codes, reset = self._read(latents, prev_action, is_first)
+        if not 0 <= context < reset.shape[-1] or not 0 <= shortcut_share <= 1:
+            raise ValueError(
+                f"`context` must be from 0 to {reset.shape[-1] - 1}, to leave a frame to learn "
+                f"from, and `shortcut_share` from 0 to 1; got {context} and {shortcut_share}."
+            )
+        smallest = clean.new_full(reset.shape, 1 / self.max_steps)
         if sample:
             noise = noise_like(torch.randn, clean, generator)
-            picks = noise_like(torch.rand, clean.new_empty(2, *reset.shape), generator)
+            picks = noise_like(torch.rand, clean.new_empty(3, *reset.shape), generator)
             step = 0.5 ** (picks[0] * self.steps.num_embeddings).floor()
+            step = torch.where(picks[2, ..., :1] < shortcut_share, step, smallest)
             signal = (picks[1] / step).floor() * step
         else:
-            noise, ones = torch.zeros_like(clean), clean.new_ones(reset.shape)
-            signal, step = ones / 2, ones / self.max_steps
-        return self._loss(clean, noise, signal, step, codes, reset)
+            noise, signal, step = torch.zeros_like(clean), torch.full_like(smallest, 0.5), smallest
+        is_past = torch.arange(reset.shape[-1], device=reset.device) < context
+        signal, step = signal.masked_fill(is_past, self._past_signal), smallest.where(is_past, step)
+        return self._loss(clean, noise, signal, step, codes, reset).masked_fill(is_past, 0)
+
+    @property
+    def _past_signal(self) -> float:
+        """Past frames get light noise, so that the model does not trust its own small errors."""
+        return 1 - max(round(self.context_noise * self.max_steps), 1) / self.max_steps
 
     def _loss(
         self,
@@ -169,9 +189,8 @@ class ShortcutDynamics(Composite):
         carry: Carry | None,
         generator: torch.Generator | None,
     ) -> Carry:
-        """Past frames get light noise, so that the model does not trust its own small errors."""
         step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
-        signal = 1 - max(round(self.context_noise * self.max_steps), 1) * step
+        signal = torch.full_like(step, self._past_signal)
         noisy = noise_like(torch.randn, clean, generator).lerp(clean, _spread(signal))
         return self._denoise(noisy, signal, step, codes, reset, carry)[1]
 
