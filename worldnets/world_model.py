@@ -174,7 +174,7 @@ class WorldModel(FastModule):
         Args:
             batch: Raw `obs`, `prev_action`, `reward`, `is_first` and `is_terminal`, each
                 `(B, T, ...)`, as tensors on any device or as arrays. Row t holds observation t with
-                the action and the reward that led to it. Other entries are ignored.
+                the action and the reward that led to it. Only objectives see the rest.
             state: From before the sequences, such as the previous `out.last.detach()`.
             sample: False takes the latent's mode.
             generator: The source of the latent's noise.

@@ -30,13 +30,18 @@ class Path:
         return wn.accelerate(module.to(self.device), self.word != "default")
 
 
+@pytest.fixture(autouse=True)
+def small_mlps_have_twins(monkeypatch):
+    monkeypatch.setattr(mlp, "LEAST_WORK", 0)
+
+
 @pytest.fixture(params=["default", "recompute", "native", pytest.param("cuda", marks=NEEDS_GPU)])
 def path(request, monkeypatch):
     """Puts a module on one of the fast paths. Compiling is slow, and has tests of its own."""
     if request.param == "native" and native.library() is None:
         pytest.skip("needs a C++ compiler")
     monkeypatch.setattr(acting._compiled_step, "_compiled", acting._compiled_step.function)
-    monkeypatch.setattr(mlp, "LEAST_WORK", 0)
+    monkeypatch.setattr(mlp, "LEAST_WORK", 0)  # other folders borrow this fixture alone
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "wn.accelerate")

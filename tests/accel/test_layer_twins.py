@@ -13,7 +13,7 @@ from tests.accel import twins
 from tests.accel.conftest import Path
 from tests.accel.twins import assert_close, weighted
 from tests.io.tiny import scrambled
-from worldnets.accel import cnn, mlp, spectral
+from worldnets.accel import cnn, spectral
 
 assert_twins = functools.partial(twins.assert_twins, ran=["layers"])
 paths = st.sampled_from(["default", "recompute", "native"]).map(Path)
@@ -88,10 +88,7 @@ def test_mlps(widths, norm, activation, inputs, rows):
     torch.manual_seed(0)
     net = scrambled(wn.MLP(inputs, 33, widths, norm_layer=norm, activation=activation)).eval()
     has_twin = rows > 1 and norm is not nn.BatchNorm1d
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mlp, "LEAST_WORK", 0)
-        job = both_ways((rows, inputs))
-        assert_twins(net, Path("native"), job, 2e-4, ran=["layers"] * has_twin)
+    assert_twins(net, Path("native"), both_ways((rows, inputs)), 2e-4, ran=["layers"] * has_twin)
 
 
 def test_nature_cnn(path):

@@ -51,7 +51,7 @@ _compiled = Compiled(lambda layers, x: layers(x))
 
 def _plan(mlp: MLP, x: Tensor) -> Plan[Tensor]:
     if not mlp.accelerated and not (x.is_cpu and x.numel() >= _LEAN_VALUES):
-        raise Unfit("wn.accelerate was not called")
+        raise Unfit("without wn.accelerate, only a large input on a CPU has a twin")
     gate.require_eager(x)
     rows = x.numel() // x.shape[-1]
     if rows < MANY_ROWS:
