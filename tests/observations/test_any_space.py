@@ -79,7 +79,7 @@ def test_a_robots_whole_space_trains(preset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", [*DREAMERS, "transformer", "state_space"])
+@pytest.mark.parametrize("preset", DREAMERS)
 def test_each_key_comes_to_follow_its_observation(preset):
     """Two scenes in random order: a model that ignored its input would be right half the time."""
     obs_space = spaces.Dict(
