@@ -14,13 +14,14 @@ import time
 from pathlib import Path
 
 import torch
-from speed_workloads import CONTENDERS, WORKLOADS, Workload
+from speed_workloads import CONTENDERS, OURS, WORKLOADS, Workload
 from torch.utils.flop_counter import FlopCounterMode
 
 import worldnets as wn
 
 # With these, glibc keeps freed memory, so nobody is timed on the kernel's page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**35)}
+PRESETS = ["dreamer_v3", "dreamer_v3_2023", "dreamer_v2", "r2dreamer"]
 BARS = {
     "captured": ("worldnets, one graph", "#032f66"),
     "accelerated": ("worldnets, accelerated", "#0550ae"),
@@ -149,7 +150,7 @@ def parse_args():
     add("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)}; none means all")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", nargs="+", choices=["float32", "bfloat16"], default=["float32"], help="autocast")
-    add("--preset", choices=["dreamer_v3", "dreamer_v3_2023", "dreamer_v2"], default="dreamer_v3")
+    add("--preset", choices=PRESETS, default="dreamer_v3")
     add("--size", help="of a V3 preset; none means 12m, or S")
     add("--batch", type=int, default=16, help="imagination starts from batch x length states")
     add("--length", type=int, default=64, help="of a sequence")
@@ -170,9 +171,10 @@ def main():
     if args.allocator == "warm" and sys.platform == "linux" and WARM_ALLOCATOR.keys() - os.environ:
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | WARM_ALLOCATOR)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs every start and stop
-    size = args.size or {"dreamer_v3": "12m", "dreamer_v3_2023": "S"}.get(args.preset, "")
+    only = [x for x in args.only if x in OURS or args.preset != "r2dreamer"]  # no peer has that one
+    size = args.size or {"dreamer_v2": "", "dreamer_v3_2023": "S"}.get(args.preset, "12m")
     config = getattr(wn.presets, args.preset)(*filter(None, [size]))
-    names = [name for name in CONTENDERS if name == "plain" or name in args.only]
+    names = [name for name in CONTENDERS if name == "plain" or name in only]
     model = f"{args.preset}({size}), batch {args.batch} x {args.length}"
     for dtype_name in args.dtype:
         dtype, table = getattr(torch, dtype_name), {}

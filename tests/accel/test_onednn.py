@@ -38,7 +38,7 @@ def test_values_and_two_derivatives_equal_torchs(groups, m, k, n, flip_a, flip_b
 
     with pytest.MonkeyPatch.context() as patch:
         calls = force(patch)
-        assert_close(results(products.bmm(a, b, False)), results(a @ b))
+        assert_close(results(products.library_bmm(a, b)), results(a @ b))
     assert calls
 
 
@@ -51,5 +51,5 @@ def test_a_world_model_equals_its_plain_twin(path, monkeypatch):
 def test_without_the_operator_torchs_own_product_runs(monkeypatch):
     calls, a = force(monkeypatch), torch.randn(1, 64, 64)
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert_close(products.bmm(a, a, False), a @ a)
+    assert_close(products.library_bmm(a, a), a @ a)
     assert not calls

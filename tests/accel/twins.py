@@ -16,6 +16,7 @@ from worldnets.accel.native import calls
 ACTIONS = {"grip": wn.spaces.Discrete(3), "move": wn.spaces.Vector((2,), low=-1, high=1)}
 # Stacks of these alone leave nothing for a native kernel to do.
 BARE = wn.CNN, wn.DeCNN, nn.Sequential, nn.Conv2d, nn.ConvTranspose2d, nn.Tanh
+BARE += wn.MLP, nn.Linear, nn.Identity
 OBS = {"image": wn.spaces.Image((11, 14, 3)), "joints": wn.spaces.Vector((5,))}
 
 

@@ -20,7 +20,7 @@ def explain(model: nn.Module, *inputs: object) -> str:
     >>> import worldnets as wn
     >>> print(explain(wn.MLP(4, 2), torch.zeros(100, 4)))
     Part   Job     Path   Why
-    model  layers  plain  wn.accelerate was not called
+    model  layers  plain  without wn.accelerate, only a large input on a CPU has a twin
     """
     model = unwrap(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -1,5 +1,6 @@
 """Matrix products: torch's, by its fastest library and layout, and the native one."""
 
+import functools
 from typing import Protocol
 
 import torch
@@ -44,7 +45,7 @@ def multiply(
     elif groups == 1:
         y = _product(x, weight[0])
     else:
-        y = bmm(grouped(x, groups), weight, False).transpose(0, 1).flatten(1)
+        y = library_bmm(grouped(x, groups), weight).transpose(0, 1).flatten(1)
     for extra in (bias, addend):
         y = y if extra is None else y + extra.to(y.dtype)
     return y
@@ -103,17 +104,23 @@ class _Bmm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _BmmContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), natively = ctx.saved_tensors, ctx.natively and has_own_memory(grad)
+        (a, b), natively = ctx.saved_tensors, has_own_memory(grad)
+        product = functools.partial(bmm, natively=natively) if ctx.natively else library_bmm
         return (
-            None if b is None else bmm(grad, b.mT, natively),
-            None if a is None else bmm(a.mT, grad, natively),
+            None if b is None else product(grad, b.mT),
+            None if a is None else product(a.mT, grad),
             None,
         )
 
 
 def bmm(a: Tensor, b: Tensor, natively: bool) -> Tensor:
     """`(G, M, K)` times `(G, K, N)`, with any strides. Differentiable any number of times."""
-    return _Bmm.apply(a, b, natively) if natively or _suits_onednn(a, b) else torch.bmm(a, b)
+    return _Bmm.apply(a, b, True) if natively else torch.bmm(a, b)
+
+
+def library_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """`bmm` by the faster of torch's libraries. The result need not be contiguous."""
+    return _Bmm.apply(a, b, False) if _suits_onednn(a, b) else torch.bmm(a, b)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -129,4 +136,4 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     """That of `multiply`, from all steps' `(..., M, width)` at once, laid out as `weight` is."""
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
-    return bmm(b.mT, a, False).mT if weight.stride(1) == 1 else bmm(a.mT, b, False)
+    return library_bmm(b.mT, a).mT if weight.stride(1) == 1 else library_bmm(a.mT, b)
