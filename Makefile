@@ -4,8 +4,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: gpu-check demo test test-slow test-asan lint docs
 
+# With these settings glibc keeps freed memory, which spares each step its page faults.
 demo: .venv/.examples
-	$(BIN)/python examples/encode_decode.py
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python examples/encode_decode.py
 
 test: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

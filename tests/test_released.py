@@ -28,6 +28,13 @@ def test_a_pickled_model_computes_the_same_and_can_be_saved(name, tmp_path):
     assert_close(wn.load(tmp_path / "again").state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("name", tiny.LATER_PRESETS)
+def test_a_checkpoint_of_a_later_preset_computes_the_same(name):
+    model = wn.load(tiny.FIXTURES / f"{name}.safetensors")
+    wanted = load_file(tiny.FIXTURES / f"{name}.outputs.safetensors")
+    assert_close(tiny.outputs(model), wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_pickled_layers_and_outputs():
     saved = unpickle("zoo.pt")
     for layer, x, y in saved["layers"].values():

@@ -16,6 +16,7 @@ from worldnets.spaces import Discrete, Image, Vector
 FIXTURES = Path(__file__).parents[1] / "data" / "checkpoints"
 PRESETS = ["dreamer_v1", "dreamer_v2", "dreamer_v3_2023", "dreamer_v3"]
 NAMES = [*PRESETS, "actor", "critic"]
+LATER_PRESETS = ["transformer", "state_space", "r2dreamer"]  # than the first release
 OBS_SPACE = {
     "image": Image((64, 64, 3)),
     "arm": {"joints": Vector((3,)), "tool": Discrete(3, start=1)},
@@ -26,6 +27,8 @@ ACTION_SPACE = {"grip": Discrete([2, 3]), "move": Vector((2,), low=[-2, 0], high
 def config(preset="dreamer_v3"):
     sizes = {"deter": 8, "hidden": 4, "stoch": 2, "classes": 3, "units": 4, "bins": 9}
     channels = {"depth": 2, "mults": (1, 1, 1, 2), "blocks": 2, "decoder_blocks": 2}
+    if preset in LATER_PRESETS:
+        sizes |= {"heads": 2, "kv_heads": 1, "window": 2, "state_size": 2}
     return getattr(wn.presets, preset)(**sizes, **channels)
 
 
@@ -70,7 +73,7 @@ def outputs(model):
 
 if __name__ == "__main__":
     FIXTURES.mkdir(exist_ok=True)
-    for name in NAMES:
+    for name in NAMES + LATER_PRESETS:
         if not (FIXTURES / f"{name}.safetensors").exists():
             torch.manual_seed(0)
             model = wn.set_fast(build(name), False)
