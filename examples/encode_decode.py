@@ -89,7 +89,9 @@ def train(model, replay, args):
     """For `args.steps`, or else `args.seconds`."""
     optimizer = Optimizer(model, args.lr)
     large = any(math.prod(spec.shape) > 2**16 for spec in model.obs_space.leaves.values())
-    batch_size, length = args.batch_size or (2 if large else 4), min(args.length, len(replay))
+    # A linear recurrence drifts beyond the length that it trained on.
+    length = args.length or (CONTEXT + HORIZON if args.preset == "state_space" else 12)
+    batch_size, length = args.batch_size or (2 if large else 4), min(length, len(replay))
     steps, start = args.steps or (None if args.seconds else STEPS), time.monotonic()
     with tqdm(desc="Training", total=1, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
         for step in itertools.count():
@@ -137,7 +139,7 @@ def make_parser():
     add("--steps", type=positive, help=f"of training; {STEPS} by default")
     add("--seconds", type=positive, help="of training, in place of the default number of steps")
     add("--batch-size", type=positive, help="sequences per step; 4, or 2 of large frames")
-    add("--length", type=positive, default=12, help="of a sequence")
+    add("--length", type=positive, help="of a sequence; 12, or 20 for state_space")
     add("--lr", type=float, default=1.5e-3, help="the learning rate")
     add("--seed", type=int, default=0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
