@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Compiling modules as they are imported is minutes quicker than compiling all that is installed.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: gpu-check demo test test-slow test-asan lint docs
 
@@ -12,7 +14,7 @@ test: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
 test-slow: .venv/.test .venv/.peers
-	$(BIN)/python -m pytest -q -n 2 -m slow
+	$(BIN)/python -m pytest -q -n 2 -m "slow $(if $(SKIP),and not $(SKIP))"
 
 # The native kernels under AddressSanitizer. Python itself is not built with it, hence the preload.
 test-asan: .venv/.test

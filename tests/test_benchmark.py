@@ -11,6 +11,7 @@ SCRIPT = Path(__file__).parents[1] / "benchmarks" / "speed.py"
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_speed_benchmark_reports_every_workload_and_draws(tmp_path):
     options = "--size 1m --batch 2 --length 2 --rounds 1 --only default sheeprl torchrl --chart"
     command = [sys.executable, SCRIPT, *options.split(), tmp_path / "chart.png"]

@@ -224,7 +224,9 @@ def test_compiles_its_backward_pass(case, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [wn.WorldModel, wn.EnsembleMLP])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(wn.WorldModel, marks=pytest.mark.lengthy), wn.EnsembleMLP]
+)
 def test_compiles_to_native_code(kind, device):
     check_compiled(CASES[kind][-1], device, "inductor")
 

@@ -170,6 +170,7 @@ def test_the_example_learns_a_few_bits_with_hindsight():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_example_solves_15_bits_only_with_hindsight(monkeypatch, capsys):
     pytest.importorskip("gymnasium")
     monkeypatch.setattr(sys, "argv", [EXAMPLE])
