@@ -50,7 +50,7 @@ class RedundancyReduction(_Projecting):
 
     def forward(self, context: Context) -> Tensor:
         projected, embed = map(_standardized, self._pair(context))
-        correlation = upcast(projected.T @ embed) / torch.sym_max(embed.shape[0], 1)
+        correlation = upcast(projected.T @ embed) / max(embed.shape[0], 1)
         own = correlation.diagonal()
         others = correlation.square().sum() - own.square().sum()
         return (own - 1).square().sum() + self.off_diagonal * others
@@ -59,7 +59,7 @@ class RedundancyReduction(_Projecting):
 def _standardized(x: Tensor) -> Tensor:
     """Each column. Unlike `torch.std`, a norm has a gradient where a column is constant."""
     centred = x - x.mean(0)
-    deviation = torch.linalg.vector_norm(centred, dim=0) * torch.sym_max(x.shape[0] - 1, 1) ** -0.5
+    deviation = torch.linalg.vector_norm(centred, dim=0) * max(x.shape[0] - 1, 1) ** -0.5
     return centred / (deviation + 1e-8)
 
 
@@ -75,7 +75,7 @@ class InfoNCE(_Projecting):
     def forward(self, context: Context) -> Tensor:
         projected, embed = self._pair(context)
         picked = F.log_softmax(upcast(projected @ embed.T), -1).diagonal()
-        return -picked.sum() / torch.sym_max(embed.shape[0], 1)
+        return -picked.sum() / max(embed.shape[0], 1)
 
 
 class SIGReg(Composite):
