@@ -28,7 +28,7 @@ GRID = "minigrid:MiniGrid-Empty-Random-6x6-v0 --pixels --train-ratio 16 --schedu
 EXPERIMENTS = {
     "walker-stand": Experiment(f"dm_control/walker-stand-v0 {CONTROL} --steps 170000", (0, 1)),
     "cartpole-balance": Experiment(f"dm_control/cartpole-balance-v0 {CONTROL} --steps 50000"),
-    "minatar-breakout": Experiment(f"MinAtar/Breakout-v1 {STEADY} --steps 70000"),
+    "minatar-breakout": Experiment(f"MinAtar/Breakout-v1 {STEADY} --steps 60000"),
     "minigrid-pixels": Experiment(f"{GRID} --steps 12064"),
     "cartpole": Experiment("CartPole-v1"),
     "cartpole-transformer": Experiment("CartPole-v1 --preset transformer --steps 48000"),
