@@ -23,11 +23,13 @@ class Experiment(NamedTuple):
 
 
 STEADY = "--envs 4 --train-ratio 32 --lr 1e-3 --schedule constant"
-CONTROL = f"--repeat 2 {STEADY} --compile"
+CONTROL = f"--repeat 2 {STEADY}"
 GRID = "minigrid:MiniGrid-Empty-Random-6x6-v0 --pixels --train-ratio 16 --schedule constant"
 EXPERIMENTS = {
-    "walker-stand": Experiment(f"dm_control/walker-stand-v0 {CONTROL} --steps 170000", (0, 1)),
-    "cartpole-balance": Experiment(f"dm_control/cartpole-balance-v0 {CONTROL} --steps 50000"),
+    "walker-stand": Experiment(
+        f"dm_control/walker-stand-v0 {CONTROL} --compile --steps 200000", (0, 1)
+    ),
+    "cartpole-balance": Experiment(f"dm_control/cartpole-balance-v0 {CONTROL} --steps 20000"),
     "minatar-breakout": Experiment(f"MinAtar/Breakout-v1 {STEADY} --steps 60000"),
     "minigrid-pixels": Experiment(f"{GRID} --steps 12064"),
     "cartpole": Experiment("CartPole-v1"),
