@@ -69,7 +69,8 @@ class Workload:
         self.pixels, self.whole = name.endswith(("pixels", "act")), name.startswith("update")
         torch.manual_seed(0)
         space = wn.spaces.Image((SIDE, SIDE, 3)) if self.pixels else wn.spaces.Vector(VECTOR)
-        self.model = wn.WorldModel(space, wn.spaces.Vector(ACTIONS), config).to(device)
+        actions = wn.spaces.Vector(ACTIONS, low=-1, high=1)
+        self.model = wn.WorldModel(space, actions, config).to(device)
         self.actor = wn.Actor.from_preset(config, self.model.action_space).to(device)
         lead, starts = (1, ACTING_STEPS) if name == "act" else (rows, length), rows * length
         with torch.device(device):
