@@ -5,14 +5,16 @@
 namespace {
 
 #if defined(__AVX512F__)
-constexpr int LANES = 16, ROWS = 8;
+constexpr int LANES = 16, VECTORS = 4;
 #elif defined(__AVX__)
-constexpr int LANES = 8, ROWS = 6;
+constexpr int LANES = 8, VECTORS = 2;
 #else
-constexpr int LANES = 4, ROWS = 6;
+constexpr int LANES = 4, VECTORS = 2;
 #endif
-constexpr int PANEL = 2 * LANES;  // a tile of ROWS x PANEL sums fills the vector registers
-constexpr Index DEPTH = 512, BLOCK = 65536;  // a block of the right side fits in the L2 cache
+constexpr int ROWS = 6, PANEL = VECTORS * LANES;  // a tile of sums fills the vector registers
+constexpr Index LINE = 16;                        // floats in a cache line
+// A block of the right side fits in the L2 cache, beside the next one and HEIGHT rows of sums.
+constexpr Index DEPTH = 256, WIDTH = 16 * LANES, BLOCK = DEPTH * WIDTH, HEIGHT = 264;
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -29,45 +31,105 @@ struct Target {
   Index stride, add_stride, cols;
 };
 
+// Wholly unrolled, so that the sums stay in registers.
+template <int R, int V, class Visit>
+INLINE void each(Visit visit) {
+#pragma GCC unroll 8
+  for (int r = 0; r < R; r++)
+#pragma GCC unroll 8
+    for (int v = 0; v < V; v++) visit(r, v);
+}
+
+// `to` is a copy, which the stores cannot alias.
+template <int R, int V>
+INLINE void finish(const Vec (&sum)[R][V], const Target to) {
+  if (to.cols == V * LANES)
+    return each<R, V>([&](int r, int v) INLINED {
+      Vec total = sum[r][v];
+      if (to.add) total += ((const Vec*)(to.add + r * to.add_stride))[v];
+      if (to.bias) total += ((const Vec*)to.bias)[v];
+      ((Vec*)(to.out + r * to.stride))[v] = total;
+    });
+  float edge[R][V * LANES];
+  each<R, V>([&](int r, int v) INLINED { ((Vec*)edge[r])[v] = sum[r][v]; });
+  for (int r = 0; r < R; r++)
+#pragma omp simd
+    for (Index j = 0; j < to.cols; j++)
+      to.out[r * to.stride + j] =
+          edge[r][j] + (to.add ? to.add[r * to.add_stride + j] : 0) + (to.bias ? to.bias[j] : 0);
+}
+
+// The tile's part of the next block, of which it fetches `lines` for every LINE steps.
+struct Ahead {
+  const float* data;
+  Index lines;
+};
+
 // Not inlined: inside the caller's loops, its pointers would no longer fit in registers.
-template <int R>
+template <int R, int V>
 __attribute__((noinline)) void tile(Index rows, Index depth, const float* a, Index a_row,
-                                    Index a_col, const float* b, Index ahead, const Target& to) {
+                                    Index a_col, const float* b, Ahead ahead, const Target& target) {
   if constexpr (R > 1)
-    if (rows < R) return tile<R - 1>(rows, depth, a, a_row, a_col, b, ahead, to);
-  Vec sum[R][2] = {};
-#pragma GCC unroll 8
-  for (int r = 0; r < R; r++) __builtin_prefetch(to.out + r * to.stride, 1);
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; k++, a += a_col, b += PANEL) {
-    __builtin_prefetch(b + ahead);
-    if (LANES == 16) __builtin_prefetch(b + ahead + LANES);
-    Vec left = *(const Vec*)b, right = *(const Vec*)(b + LANES);
-#pragma GCC unroll 8
-    for (int r = 0; r < R; r++) {
-      sum[r][0] += a[r * a_row] * left;
-      sum[r][1] += a[r * a_row] * right;
-    }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < R; r++) {
-    float* out = to.out + r * to.stride;
-    const float* add = to.add ? to.add + r * to.add_stride : nullptr;
-    Vec row[2] = {sum[r][0], sum[r][1]};
-    if (to.cols == PANEL) {
+    if (rows < R) return tile<R - 1, V>(rows, depth, a, a_row, a_col, b, ahead, target);
+  if constexpr (V > 1)
+    if (target.cols <= (V - 1) * LANES)
+      return tile<R, V - 1>(rows, depth, a, a_row, a_col, b, ahead, target);
+  Vec sum[R][V] = {};
+  each<R, V>([&](int r, int v) INLINED {
+    __builtin_prefetch(target.out + r * target.stride + v * LANES, 1);
+  });
+  for (; depth > 0; depth -= LINE) {
+    each<R, 1>([&](int r, int) INLINED { __builtin_prefetch(a + (ROWS + r) * a_row, 0, 2); });
+    for (Index i = 0; i < ahead.lines; i++, ahead.data += LINE)
+      __builtin_prefetch(ahead.data, 0, 2);
 #pragma GCC unroll 2
-      for (int v = 0; v < 2; v++) {
-        if (add) row[v] += ((const Vec*)add)[v];
-        if (to.bias) row[v] += ((const Vec*)to.bias)[v];
-        ((Vec*)out)[v] = row[v];
-      }
-    } else {
-      float edge[PANEL];
-      ((Vec*)edge)[0] = row[0], ((Vec*)edge)[1] = row[1];
-      for (Index j = 0; j < to.cols; j++)
-        out[j] = edge[j] + (add ? add[j] : 0) + (to.bias ? to.bias[j] : 0);
-    }
+    for (Index k = std::min(depth, LINE); k; k--, a += a_col, b += PANEL)
+      each<R, V>([&](int r, int v) INLINED { sum[r][v] += a[r * a_row] * ((const Vec*)b)[v]; });
   }
+  finish(sum, target);
+}
+
+// The places of a row's values that are not 0, if they are as few as in a one-hot code.
+struct Nonzeros {
+  int count = 0, at[BLOCK / PANEL];
+
+  static bool are_few(const float* x, Index depth) {
+    int count = 0;
+#pragma omp simd reduction(+ : count)
+    for (Index k = 0; k < depth; k++) count += x[k] != 0;
+    return 8 * count <= depth;
+  }
+
+  Nonzeros(const float* x, Index depth) {
+    int found = 0;
+#pragma GCC unroll 8
+    for (int k = 0; k < depth; k++) at[found] = k, found += same_bits<uint32_t>(x[k]) != 0;
+    count = found;
+  }
+
+  void tile(const float* x, const float* b, const Target& target) const {
+    Vec sum[1][VECTORS] = {};
+    for (int i = 0; i < count; i++)
+      each<1, VECTORS>([&](int, int v) INLINED {
+        sum[0][v] += x[at[i]] * ((const Vec*)(b + at[i] * PANEL))[v];
+      });
+    finish(sum, target);
+  }
+};
+
+// A square of LINE x LINE values. Four perfect shuffles transpose it, and those vectorise.
+INLINE void transpose(const float* in, Index in_row, float* out, Index out_row) {
+  constexpr Index HALF = LINE * LINE / 2;
+  alignas(64) float square[2][2 * HALF];
+  for (Index i = 0; i < LINE; i++) std::memcpy(square[0] + i * LINE, in + i * in_row, 4 * LINE);
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; round++) {
+    const float* from = square[round % 2];
+    float* to = square[1 - round % 2];
+#pragma omp simd
+    for (Index i = 0; i < HALF; i++) to[2 * i] = from[i], to[2 * i + 1] = from[HALF + i];
+  }
+  for (Index i = 0; i < LINE; i++) std::memcpy(out + i * out_row, square[0] + i * LINE, 4 * LINE);
 }
 
 // Copy `depth` x `cols` values into panels of PANEL columns, `step` apart and padded with zeros.
@@ -81,10 +143,15 @@ void to_panels(const float* b, Index row, Index col, Index depth, Index cols, fl
     float* panel = out + j / PANEL * step;
     Index count = std::min<Index>(PANEL, cols - j);
     if (count < PANEL) std::memset(panel, 0, 4 * depth * PANEL);
-    for (Index start = 0; start < depth; start += 16)  // a cache line of each column at a time
+    for (Index k0 = 0; k0 < depth; k0 += LINE)  // a cache line of each column at a time
       for (Index c = 0; c < count; c++)
-        for (Index k = start; k < std::min(depth, start + 16); k++)
-          panel[k * PANEL + c] = b[k * row + (j + c) * col];
+        if (row == 1 && k0 + LINE <= depth && c + LINE <= count) {
+          transpose(b + k0 + (j + c) * col, col, panel + k0 * PANEL + c, PANEL);
+          c += LINE - 1;
+        } else {
+          for (Index k = k0; k < std::min(depth, k0 + LINE); k++)
+            panel[k * PANEL + c] = b[k * row + (j + c) * col];
+        }
   }
 }
 
@@ -92,7 +159,7 @@ void to_panels(const float* b, Index row, Index col, Index depth, Index cols, fl
 void pack(Index threads, Index batch, Index k, Index n, Index panels, Index, float* b,
           Index b_batch, Index b_row, Index b_col, float* out) {
   Matrix right{b, b_batch, b_row, b_col};
-  Index span = 4 * PANEL, spans = blocks(n, span);
+  Index span = b_col == 1 ? WIDTH / 2 : PANEL, spans = blocks(n, span);
 #pragma omp parallel for num_threads(useful(threads, batch * k * n / 4))
   for (Index task = 0; task < batch * spans; task++) {
     Index g = task / spans, j = task % spans * span;
@@ -109,23 +176,27 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
   if (batch * m * k * n < 1 << 18) threads = 1;
   // With few rows the weights stream from memory: walk them in order, one panel at a time.
   bool streaming = packed && m <= 32;
-  bool strided = a_col * std::min(k, DEPTH) > 8192;  // a transposed left side overflows the L1 cache
-  // Rows so far apart share the sets of that cache, which eight of them fill.
-  bool aliased = ROWS >= 8 && !streaming && a_col == 1 && a_row % 512 == 0;
-  Index slice = blocks(k, blocks(k, streaming || strided ? DEPTH / 2 : DEPTH));
-  Index width = streaming ? PANEL : slice > 256 ? BLOCK / DEPTH : 256, height = m;
+  // With many, each thread keeps to its own rows, as in the kernels before and after this one.
+  bool by_rows = packed && m >= 16 * ROWS * threads;
+  // A transposed left side would overflow the L1 cache, so its strips are copied.
+  bool strided = a_col * std::min(k, 2 * DEPTH) > 8192;
+  Index width = streaming ? PANEL : std::min(WIDTH, blocks(n, PANEL) * PANEL);
+  Index slice = blocks(k, blocks(k, streaming ? DEPTH / 2 : strided ? DEPTH : BLOCK / width));
+  Index height = by_rows ? blocks(m, blocks(m, HEIGHT * threads) * threads) : m;
   auto tasks = [&] { return batch * blocks(n, width) * blocks(m, height); };
-  while (threads > 1 && tasks() < 4 * threads && height > 16 * ROWS)
+  while (!by_rows && threads > 1 && tasks() < 4 * threads && height > 16 * ROWS)
     height = blocks(height, 2 * ROWS) * ROWS;
-  while (tasks() < threads && width > PANEL) width /= 2;
+  while (tasks() < threads && width > PANEL) width = blocks(width, 2 * PANEL) * PANEL;
   Index across = blocks(n, width), down = blocks(m, height), panels = blocks(n, PANEL);
-  Index total = tasks(), chunk = blocks(total, 8 * threads);
+  Index total = tasks(), chunk = blocks(total, (packed ? 1 : 8) * threads);
+  Index lines = packed ? blocks(PANEL, blocks(height, ROWS)) : 0;
 
-#pragma omp parallel for num_threads(threads) schedule(dynamic, chunk)
+#pragma omp parallel for num_threads(threads) schedule(static, chunk)
   for (Index task = 0; task < total; task++) {
-    Index g = task / (across * down), j0 = task / down % across * width, i0 = task % down * height;
+    Index i0 = task / (across * batch) * height, g = task / across % batch;
+    Index j0 = task % across * width;
     Index cols = std::min(width, n - j0), i1 = std::min(m, i0 + height);
-    float *block = scratch(BLOCK + (DEPTH + 16) * ROWS), *strip = block + BLOCK;
+    float *block = scratch(BLOCK + DEPTH * ROWS), *strip = block + BLOCK;
     for (Index k0 = 0; k0 < k; k0 += slice) {
       Index depth = std::min(slice, k - k0), step = (packed ? k : depth) * PANEL;
       const float* weights = block;
@@ -133,26 +204,34 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
         weights = right.data + (g * panels + j0 / PANEL) * step + k0 * PANEL;
       else
         to_panels(right.at(g, k0, j0), right.row, right.col, depth, cols, block, step);
-      for (Index i = i0; i < i1; i += ROWS) {
+      auto target = [&](Index i, Index j) {
+        const Matrix& so_far = k0 ? out : add;
+        return Target{out.at(g, i, j0 + j), so_far.data ? so_far.at(g, i, j0 + j) : nullptr,
+                      bias && !k0 ? bias + g * n + j0 + j : nullptr, out.row, so_far.row,
+                      std::min<Index>(PANEL, cols - j)};
+      };
+      // The packed block that follows: deeper in these panels, or else atop the next ones.
+      const float* next = weights + (k0 + depth < k ? depth * PANEL : width * k - k0 * PANEL);
+      for (Index i = i0; i < i1; i += ROWS, next += lines * depth) {
         Index rows = std::min<Index>(ROWS, i1 - i), row = a_row, col = a_col;
         const float* x = left.at(g, i, k0);
         if (strided) {
           for (Index d = 0; d < depth; d++)
             for (Index r = 0; r < rows; r++) strip[d * ROWS + r] = x[r * a_row + d * a_col];
           x = strip, row = 1, col = ROWS;
-        } else if (aliased) {
-          for (Index r = 0; r < rows; r++)
-            std::memcpy(strip + r * (DEPTH + 16), x + r * a_row, 4 * depth);
-          x = strip, row = DEPTH + 16;
         }
-        for (Index j = 0; j < cols; j += PANEL) {
-          const Matrix& so_far = k0 ? out : add;
-          Target to{out.at(g, i, j0 + j), so_far.data ? so_far.at(g, i, j0 + j) : nullptr,
-                    bias && !k0 ? bias + g * n + j0 + j : nullptr, out.row, so_far.row,
-                    std::min<Index>(PANEL, cols - j)};
-          tile<ROWS>(rows, depth, x, row, col, weights + j / PANEL * step,
-                     (streaming ? slice : 16) * PANEL, to);
+        if (by_rows && col == 1 && Nonzeros::are_few(x, depth)) {
+          for (Index r = 0; r < rows; r++, x += row) {
+            for (Index d = 0; d < depth; d += LINE) __builtin_prefetch(x + ROWS * row + d, 0, 2);
+            Nonzeros nonzeros(x, depth);
+            for (Index j = 0; j < cols; j += PANEL)
+              nonzeros.tile(x, weights + j / PANEL * step, target(i + r, j));
+          }
+          continue;
         }
+        for (Index j = 0, panel = 0; j < cols; j += PANEL, panel += step)
+          tile<ROWS, VECTORS>(rows, depth, x, row, col, weights + panel, {next + panel, lines},
+                              target(i, j));
       }
     }
   }

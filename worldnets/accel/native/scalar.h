@@ -11,7 +11,8 @@
 
 using Index = int64_t;
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for lambdas
+#define INLINE inline INLINED
 
 template <class To, class From>
 INLINE To same_bits(From from) {
