@@ -116,3 +116,21 @@ def test_private_operators_have_fallbacks(monkeypatch):
     wanted = torch.autograd.grad(y, x, y)[0]
     monkeypatch.setattr(torch.ops, "aten", object())
     torch.testing.assert_close(_private.max_pool_backward(y, x, indices), wanted)
+
+
+@given(st.sampled_from([1, 4, 16, 32]), sides, st.floats(0, 1))
+def test_the_product_skips_the_zeros_of_one_hot_rows(classes, n, dense_share):
+    codes = torch.eye(classes)[torch.randint(classes, (1, 700, 512 // classes))].flatten(2)
+    codes = torch.where(torch.rand(1, 700, 1) < dense_share, torch.randn_like(codes), 3 * codes)
+    a = torch.cat((torch.randn(1, 700, 512), codes), 2)
+    a[0, 6, -1] = torch.nan
+    b, bias = torch.randn(1, n, 1024).mT, torch.randn(1, n)
+    wanted, found = a @ b + bias, products.native_bmm(a, b, bias)
+    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4, equal_nan=True)
+
+
+def test_a_weight_that_only_meets_zeros_is_never_read():
+    rows = 100 * torch.get_num_threads() + 300
+    codes, weight = torch.eye(256)[torch.arange(rows) % 8][None], torch.randn(1, 64, 256).mT
+    weight[:, 8:] = torch.nan
+    assert products.native_bmm(codes, weight).equal(weight[:, torch.arange(rows) % 8])

@@ -76,7 +76,23 @@ class Fused(Kernel):
         if not natively:
             return self.plain(*inputs)
         ready = [x if x is None else self._readable(x) for x in inputs]
-        return _Fused.apply(self, *ready) if torch.is_grad_enabled() else _forward(self, ready)
+        return _Fused.apply(self, *ready) if torch.is_grad_enabled() else self.forward(ready)
+
+    def forward(self, inputs: Sequence[Tensor | None]) -> Tensor:
+        """The C++ pass on contiguous inputs, outside autograd."""
+        x = next(x for x in inputs if x is not None)
+        y = x.new_empty(x.shape[0], x.shape[1] // self.shrink)
+        self.bind(1, inputs, y)(0)
+        return y
+
+    def backward(
+        self, inputs: Sequence[Tensor | None], grad: Tensor
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Likewise, the gradients of the leading rows and of the trailing vectors."""
+        rows = [torch.empty_like(x) for x in inputs[: self.row_grads] if x is not None]
+        sums = grad.new_empty(len(self.vectors), grad.shape[1], dtype=torch.float32)
+        self.bind_backward(1, inputs, grad.contiguous(), rows + [sums] * bool(self.vectors))(0)
+        return rows, sums.unbind()
 
     def _readable(self, x: Tensor) -> Tensor:
         widens = x.dtype == torch.bfloat16 and not self.takes_bfloat16
@@ -226,13 +242,6 @@ class Reset(Fused):
         return torch.where(mask, fill, x)
 
 
-def _forward(kernel: Fused, inputs: Sequence[Tensor | None]) -> Tensor:
-    x = next(x for x in inputs if x is not None)
-    y = x.new_empty(len(x), x.shape[1] // kernel.shrink)
-    kernel.bind(1, inputs, y)(0)
-    return y
-
-
 class _KernelContext(Context, Protocol):
     kernel: Fused
 
@@ -242,16 +251,13 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: _KernelContext, kernel: Fused, *inputs: Tensor | None) -> Tensor:
         ctx.kernel = kernel
         ctx.save_for_backward(*inputs)
-        return _forward(kernel, inputs)
+        return kernel.forward(inputs)
 
     @staticmethod
     def backward(ctx: _KernelContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernel, inputs, needed = ctx.kernel, ctx.saved_tensors, ctx.needs_input_grad[1:]
         if needs_plain(grad):
             return None, *plain_gradients(kernel.plain, inputs, needed, grad)
-        grads: list[Tensor | None] = [None] * len(inputs)
-        rows = [torch.empty_like(x) for x in inputs[: kernel.row_grads]]
-        sums = grad.new_empty(len(kernel.vectors), grad.shape[1], dtype=torch.float32)
-        kernel.bind_backward(1, inputs, grad.contiguous(), rows + [sums] * bool(len(sums)))(0)
-        grads[: len(rows)], grads[len(grads) - len(sums) :] = rows, sums.unbind()
+        rows, vectors = kernel.backward(inputs, grad)
+        grads = *rows, *[None] * (len(inputs) - len(rows) - len(vectors)), *vectors
         return None, *(x if need else None for x, need in zip(grads, needed, strict=True))

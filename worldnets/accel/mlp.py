@@ -1,14 +1,13 @@
 """The twin of an MLP's layers."""
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
-from worldnets.accel import gate
-from worldnets.accel.blocks import Tail, present, read_blocks
+from worldnets.accel import gate, stack
+from worldnets.accel.blocks import present, read_blocks
 from worldnets.accel.compiled import Compiled, require_compilable
 from worldnets.accel.gate import MANY_ROWS, Engine, Plan, Unfit
 from worldnets.accel.products import dense
+from worldnets.accel.stack import Layer
 from worldnets.accel.trace import vector
 from worldnets.layers.linear import Linear
 from worldnets.layers.mlp import MLP
@@ -19,30 +18,27 @@ LEAST_WORK = 2**23  # multiplications, below which the twin's own Python costs m
 _LEAN_VALUES = 2**16  # from this many inputs on, torch's operators gain from the leaner norm
 
 
-class _Layer(NamedTuple):
-    tail: Tail
-    weight: Tensor
-    bias: Tensor | None
-    gain: Tensor | None
-    shift: Tensor | None
-
-
-def _read(mlp: MLP, width: int) -> list[_Layer]:
+def _read(mlp: MLP, width: int) -> list[Layer]:
     layers = []
     for block in read_blocks(mlp.model, (nn.Linear, Linear), _NORMS):
         weight, bias = gate.weights_of(block.layer)
         if weight.shape[1:] != (width,):
             raise Unfit(f"a weight of shape {tuple(weight.shape)} is given {width} inputs")
         width = len(weight)
-        layers.append(_Layer(block.tail, weight, vector(bias, width), *block.affine(width)))
+        layers.append(Layer(block.tail, weight, vector(bias, width), *block.affine(width)))
     return layers
 
 
-def _run(layers: list[_Layer], x: Tensor, engine: Engine) -> Tensor:
+def _run(layers: list[Layer], x: Tensor, engine: Engine) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     with gate.without_autocast(x):
-        for tail, weight, *vectors in layers:
-            rows = tail.run(engine.native, dense(rows, weight.T, None, engine), *vectors)
+        if engine.native_products and all(layer.tail.unfused is None for layer in layers):
+            rows = stack.run(layers, rows.float())
+        else:
+            for tail, weight, bias, *affine in layers:
+                # A native norm adds the bias as it goes. Otherwise the product does, in place.
+                early, late = (None, bias) if engine.native and tail.kernel.norm else (bias, None)
+                rows = tail.run(engine.native, dense(rows, weight.T, early, engine), late, *affine)
     return rows.to(engine.output_dtype).view(*x.shape[:-1], -1)
 
 

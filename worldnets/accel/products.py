@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldnets import _private
-from worldnets._tensors import has_own_memory
+from worldnets._tensors import has_own_memory, is_on_host
 from worldnets.accel import native
 from worldnets.accel.backward import Context
 from worldnets.accel.gate import MANY_ROWS, Engine
@@ -45,9 +45,19 @@ def multiply(
     elif groups == 1:
         y = _product(x, weight[0])
     else:
-        y = library_bmm(grouped(x, groups), weight).transpose(0, 1).flatten(1)
+        y = _side_by_side(grouped(x, groups), weight)
     for extra in (bias, addend):
-        y = y if extra is None else y + extra.to(y.dtype)
+        y = y if extra is None else y.add_(extra.to(y.dtype))
+    return y
+
+
+def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """`(G, M, K)` times `(G, K, N)`, as `(M, G * N)`. Writing it in place spares a copy."""
+    (groups, rows, _), is_plain = a.shape, is_on_host(a) and not torch.is_grad_enabled()
+    if not is_plain or rows < MANY_ROWS or _suits_onednn(a, b):
+        return library_bmm(a, b).transpose(0, 1).flatten(1)
+    y = a.new_empty(rows, groups * b.shape[2])
+    torch.bmm(a, b, out=grouped(y, groups))
     return y
 
 
@@ -59,12 +69,13 @@ def pack(weight: Tensor) -> Tensor:
     return packed
 
 
-def _natively(a: Tensor, b: Tensor) -> Tensor:
+def native_bmm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`(G, M, K)` times `(G, K, N)`, plus `bias` `(G, N)`. It has no gradient."""
     out = a.new_empty(*a.shape[:2], b.shape[2])
     if b.stride(2) != 1 and a.shape[1] > _PACKED_ROWS:
-        native.call("matmul_packed", a, pack(b), out, None, None)
+        native.call("matmul_packed", a, pack(b), out, None, bias)
     else:
-        native.call("matmul", a, b, out, None, None)
+        native.call("matmul", a, b, out, None, bias)
     return out
 
 
@@ -100,7 +111,7 @@ class _Bmm(torch.autograd.Function):
         ctx.save_for_backward(a if for_b else None, b if for_a else None)
         ctx.natively = natively
         # Detached, because autograd forbids editing a view that a function returns.
-        return _natively(a, b) if natively else _by_onednn(a, b).detach()
+        return native_bmm(a, b) if natively else _by_onednn(a, b).detach()
 
     @staticmethod
     def backward(ctx: _BmmContext, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -130,7 +141,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Tensor:
     """`(M, K)` times `(K, N)`, plus `bias`."""
     y = _product(x.to(engine.dtype), weight.to(engine.dtype))
-    return y if bias is None else y + bias.to(engine.dtype)
+    return y if bias is None else y.add_(bias.to(engine.dtype))
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:

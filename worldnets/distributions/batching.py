@@ -69,7 +69,7 @@ def merge(distributions: Iterable[D], dim: int = 0) -> D:
     options = [field.name for field in dataclasses.fields(first) if field.name not in shared]
     name, rows = next(iter(shared)), []
     for index, item in enumerate(items):
-        if type(item) is not type(first):
+        if not (isinstance(item, type(first)) or isinstance(first, type(item))):
             raise TypeError(f"Cannot merge a {type(first).__name__} with a {type(item).__name__}.")
         rows.append(_batched(item)[0])
         pairs = {"shape": (tuple(shared[name].shape), tuple(rows[-1][name].shape))}

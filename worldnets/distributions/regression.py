@@ -112,7 +112,7 @@ class TwoHot:
     def mean(self) -> Tensor:
         """`(*B)`, in the data's units."""
         logits = upcast(self.logits)
-        mean = two_hot_mean(logits.softmax(-1), self._bins(logits))
+        mean = self._mean_of(logits)
         return symexp(mean) if self.space == "symlog" else mean
 
     @property
@@ -131,6 +131,13 @@ class TwoHot:
         target = torch.stack(values, -1)
         target = symlog(target) if self.space == "symlog" else target
         index, weights = (x.flatten(-2) for x in two_hot_neighbours(target, self._bins(logits)))
+        return self._cross_entropy(logits, index, weights)
+
+    def _mean_of(self, logits: Tensor) -> Tensor:
+        return two_hot_mean(logits.softmax(-1), self._bins(logits))
+
+    @staticmethod
+    def _cross_entropy(logits: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         return -(logits.log_softmax(-1).gather(-1, index) * weights).sum(-1)
 
     def log_prob(self, value: Array) -> Tensor:

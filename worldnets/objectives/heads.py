@@ -4,10 +4,11 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from worldnets._twins import has_twin
 from worldnets.distributions.discrete import Bernoulli
 from worldnets.distributions.regression import Regression, TwoHot
 from worldnets.init import Scheme
-from worldnets.layers.base import Composite, as_size
+from worldnets.layers.base import FastModule, as_size
 from worldnets.layers.factories import ModuleType
 from worldnets.layers.mlp import DreamerMLP
 from worldnets.layers.norm import RMSNorm
@@ -15,7 +16,7 @@ from worldnets.layers.norm import RMSNorm
 Output = Literal["two_hot", "symlog_two_hot", "gaussian", "bernoulli"]
 
 
-class ScalarHead(Composite):
+class ScalarHead(FastModule):
     """An MLP that predicts a reward, a value or a flag.
 
     | `output` | `predict` gives | Used for |
@@ -74,8 +75,12 @@ class ScalarHead(Composite):
         """A distribution over `(*B)` values, with `.mean`, `.mode` and `.loss(target)`."""
         y = self(features)
         if self._binned:
-            return TwoHot(y, "raw" if self.output == "two_hot" else "symlog")
+            return self._two_hot(y, "raw" if self.output == "two_hot" else "symlog")
         return Regression(y, gaussian=True) if self.output == "gaussian" else Bernoulli(y)
+
+    @has_twin
+    def _two_hot(self, logits: Tensor, space: Literal["raw", "symlog"]) -> TwoHot:
+        return TwoHot(logits, space)
 
     def extra_repr(self) -> str:
         return f"output={self.output!r}"

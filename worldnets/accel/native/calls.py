@@ -2,7 +2,7 @@
 
 import functools
 import re
-import struct
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from worldnets.accel.native.build import library
 # Each kernel's arrays. A letter is a size that must agree wherever it stands, and a digit a fixed
 # one. An array is contiguous float32, unless it is marked:
 #   * any strides    + any strides but the last    ? may be None
-#   ~ bfloat16, if all so marked are    ! bool    # uint8
+#   ~ bfloat16, if all so marked are    ! bool    # uint8    % int64
 # The C++ function takes the thread count, the sizes in the order in which they first appear, its
 # options, and each array's pointer followed by its free strides.
 _SIGNATURES = {
@@ -32,14 +32,19 @@ _SIGNATURES = {
     "gaussian_backward": "m2n mn? mn m2n",
     "one_hot": "mgn mg? mgn",
     "one_hot_backward": "mgn mg? mgn mgn",
+    "two_hot_mean": "mn n m",
+    "two_hot_loss": "mn mk% mk m",
+    "two_hot_loss_backward": "mn mk% mk m mn",
     "reset": "mn m1! n mn",
     "reset_backward": "mn m1! n mn mn 1n",
     "move": "mn+ mn+",
     "pool": "m2c2n~ mcn~ mcn#",
     "pool_backward": "mcn~ mcn# m2c2n~",
 }
+_DTYPES = {"~": None, "!": torch.bool, "#": torch.uint8, "%": torch.int64}
 
 Call = Callable[[int], None]
+_Layout = tuple[torch.dtype | None, tuple[int, ...], tuple[int, ...]]  # with shape and strides
 
 
 class _Array(NamedTuple):
@@ -54,8 +59,7 @@ def _signature(name: str) -> list[_Array]:
     arrays = []
     for axes, marks in re.findall(r"(\w+)(\S*)", _SIGNATURES[name]):
         free = len(axes) if "*" in marks else len(axes) - 1 if "+" in marks else 0
-        dtype = torch.bool if "!" in marks else torch.uint8 if "#" in marks else torch.float32
-        arrays.append(_Array(axes, free, None if "~" in marks else dtype, "?" in marks))
+        arrays.append(_Array(axes, free, _DTYPES.get(marks, torch.float32), "?" in marks))
     return arrays
 
 
@@ -72,25 +76,13 @@ def panel_shape(columns: int) -> tuple[int, int]:
 
 def bind(name: str, steps: int, *arrays: Tensor | None, options: tuple[float, ...] = ()) -> Call:
     """The kernel as a function of a step. Arrays with one more axis, of `steps`, advance on it."""
-    sizes, words = {"1": 1, "2": 2, "3": 3}, []
-    halved = arrays[0] is not None and arrays[0].dtype == torch.bfloat16
-    for place, (x, wanted) in enumerate(zip(arrays, _signature(name), strict=True)):
-        dtype = wanted.dtype or (torch.bfloat16 if halved else torch.float32)
-        found = _describe(x, wanted, dtype, steps, sizes)
-        if found is None:
-            given = x if x is None else f"{x.dtype} {tuple(x.shape)} with strides {x.stride()}"
-            raise RuntimeError(
-                f"The kernel {name!r} ({_SIGNATURES[name]}) cannot take {given} as array {place}. "
-                "This is a fault in worldnets; wn.set_fast(model, False) avoids it."
-            )
-        words += found
-    if "p" in sizes and (sizes["p"], sizes["w"]) != panel_shape(sizes["n"]):
-        raise RuntimeError(f"The kernel {name!r} was given a matrix that is not packed for it.")
-    counts = torch.get_num_threads(), *list(sizes.values())[3:]
-    scalars = [word for value in (*counts, *options) for word in (value, 0)]
-    layout = "qq" * len(counts) + "dq" * len(options) + "q" * len(words)
-    packed, count = struct.pack(layout, *scalars, *words), len(layout) // 2
-    kernel = _export(f"run_{name}{'_bfloat16' * halved}")
+    layouts = tuple(None if x is None else _layout(x) for x in arrays)
+    export, words, pointers = _arguments(name, steps, layouts, options)
+    words, kernel = words[:], _export(export)
+    words[0] = torch.get_num_threads()
+    for place, x in zip(pointers, arrays, strict=True):
+        words[place] = 0 if x is None else x.data_ptr()
+    packed, count = words.tobytes(), len(words) // 2
 
     def run(step: int, keep_alive: object = arrays) -> None:
         if not 0 <= step < steps or not kernel(packed, count, step):
@@ -104,17 +96,48 @@ def call(name: str, *arrays: Tensor | None, options: tuple[float, ...] = ()) -> 
     bind(name, 1, *arrays, options=options)(0)
 
 
+def _layout(x: Tensor) -> _Layout:
+    return (x.dtype, x.shape, x.stride()) if x.is_cpu and has_own_memory(x) else (None, (), ())
+
+
+@functools.lru_cache(maxsize=4096)
+def _arguments(
+    name: str, steps: int, layouts: tuple[_Layout | None, ...], options: tuple[float, ...]
+) -> tuple[str, "array[int]", list[int]]:
+    """The export, its checked arguments without the threads and pointers, and where those go."""
+    sizes, described = {"1": 1, "2": 2, "3": 3}, []
+    halved = layouts[0] is not None and layouts[0][0] == torch.bfloat16
+    for place, (layout, wanted) in enumerate(zip(layouts, _signature(name), strict=True)):
+        dtype = wanted.dtype or (torch.bfloat16 if halved else torch.float32)
+        found = _describe(layout, wanted, dtype, steps, sizes)
+        if found is None:
+            raise RuntimeError(
+                f"The kernel {name!r} ({_SIGNATURES[name]}) cannot take the dtype, shape and "
+                f"strides {layout} as array {place}. This is a fault in worldnets; "
+                "wn.set_fast(model, False) avoids it."
+            )
+        described.append(found)
+    if "p" in sizes and (sizes["p"], sizes["w"]) != panel_shape(sizes["n"]):
+        raise RuntimeError(f"The kernel {name!r} was given a matrix that is not packed for it.")
+    scalars = 0, *list(sizes.values())[3:], *array("q", array("d", options).tobytes())
+    words, pointers = array("q", [word for value in scalars for word in (value, 0)]), []
+    for found in described:
+        pointers.append(len(words))
+        words.extend(found)
+    return f"run_{name}{'_bfloat16' * halved}", words, pointers
+
+
 def _describe(
-    x: Tensor | None, wanted: _Array, dtype: torch.dtype, steps: int, sizes: dict[str, int]
+    layout: _Layout | None, wanted: _Array, dtype: torch.dtype, steps: int, sizes: dict[str, int]
 ) -> list[int] | None:
-    """The pointer and the free strides, each with its change per step; None if `x` does not fit."""
-    if x is None:
+    """A null pointer and the free strides, each with its change per step; None for a misfit."""
+    if layout is None:
         return [0, 0] * (1 + wanted.free_strides) if wanted.optional else None
-    if x.dtype != dtype or not x.is_cpu or not has_own_memory(x):
+    (found, shape, strides), advance = layout, 0
+    if found != dtype:
         return None
-    shape, strides, advance = tuple(x.shape), x.stride(), 0
     if len(shape) == len(wanted.axes) + 1 and shape[0] == steps:
-        shape, strides, advance = shape[1:], strides[1:], strides[0] * x.element_size()
+        shape, strides, advance = shape[1:], strides[1:], strides[0] * dtype.itemsize
     if len(shape) != len(wanted.axes) or 0 in shape:
         return None
     for axis, size in zip(wanted.axes, shape, strict=True):
@@ -126,4 +149,4 @@ def _describe(
             return None
         dense *= shape[i]
     free = [word for stride in strides[: wanted.free_strides] for word in (stride, 0)]
-    return [x.data_ptr(), advance, *free]
+    return [0, advance, *free]

@@ -1,0 +1,97 @@
+"""The native stack of dense layers and the native two-hot prediction, against the plain ones."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import worldnets as wn
+from tests.accel.conftest import Path
+from tests.accel.twins import assert_close, assert_twins, weighted
+from tests.io.tiny import scrambled
+from worldnets.accel import native
+from worldnets.distributions import TwoHot, merge, split
+
+pytestmark = pytest.mark.skipif(native.library() is None, reason="needs a C++ compiler")
+NATIVE = Path("native")
+
+
+def head(output="two_hot", bins=9):
+    torch.manual_seed(0)
+    return scrambled(wn.ScalarHead(5, output, units=7, layers=2, bins=bins))
+
+
+def kernels_of(job):
+    launched, export = [], native.calls._export
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native.calls, "_export", lambda name: launched.append(name) or export(name))
+        job()
+    return {name.removeprefix("run_") for name in launched}
+
+
+@given(st.sampled_from(["two_hot", "symlog_two_hot"]), st.sampled_from([2, 9, 64, 255]))
+def test_the_mean_and_the_loss(output, bins):
+    def job(net):
+        x = torch.randn(10, 30, 5, requires_grad=True)
+        prediction = net.predict(x)
+        loss = prediction._summed_loss(100 * torch.randn(10, 30), torch.randn(10, 30))
+        weighted(loss).backward()
+        with torch.no_grad():
+            return loss, prediction.mean, x.grad
+
+    wanted = {"matmul_packed", "two_hot_mean", "two_hot_loss", "two_hot_loss_backward"}
+    assert wanted <= kernels_of(
+        lambda: assert_twins(head(output, bins), NATIVE, job, 3e-4, ran=["layers", "two-hot"])
+    )
+
+
+def test_a_fresh_head_predicts_exactly_zero():
+    with torch.no_grad():
+        assert not wn.accelerate(wn.ScalarHead(5)).predict(torch.randn(64, 5)).mean.any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_values_that_are_not_finite_spoil_the_same_rows(value):
+    fast = wn.accelerate(head()).predict(torch.randn(64, 5))
+    with torch.no_grad():
+        target = torch.zeros(64)
+        fast.logits[3, 0] = fast.logits[5, 8] = fast.logits[6] = target[7] = value
+        plain = TwoHot(fast.logits)
+        found, wanted = ((x.mean, x.loss(target)) for x in (fast, plain))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def test_second_derivatives_and_the_gradient_of_the_mean():
+    def job(net):
+        x = torch.randn(64, 5, requires_grad=True)
+        prediction = net.predict(x)
+        total = prediction.loss(torch.randn(64)).sum() + prediction.mean.sum() / 1e8
+        (slope,) = torch.autograd.grad(total, x, create_graph=True)
+        weighted(slope).backward()
+        return slope, x.grad
+
+    assert_twins(head(), NATIVE, job, ran=["layers", "two-hot"])
+
+
+def test_batched_gradients_and_an_output_that_is_edited_in_place():
+    def job(net):
+        x = torch.randn(64, 5, requires_grad=True)
+        loss = net.predict(x).loss(torch.randn(64)) + net(x).mul_(2).sum(-1)
+        return torch.autograd.grad(loss, x, torch.randn(3, 64), is_grads_batched=True)
+
+    assert_twins(head(), NATIVE, job, ran=["layers", "two-hot"])
+
+
+@pytest.mark.parametrize("frozen", [0, 2, 4])
+def test_a_frozen_layer_and_one_without_a_bias(frozen):
+    net = scrambled(wn.MLP(5, 3, [7, 7], {"bias": False}, activation=nn.SiLU))
+    net.model[frozen].requires_grad_(False)
+    job = lambda net: weighted(net(torch.randn(300, 5))).backward()  # noqa: E731
+    assert_twins(net, NATIVE, job, ran=["layers"])
+
+
+def test_a_prediction_splits_and_merges_with_plain_ones():
+    fast = wn.accelerate(head()).predict(torch.randn(2, 64, 5))
+    first, second = split(fast)
+    assert_close(merge([first, TwoHot(second.logits)]).mean, fast.mean)
