@@ -27,14 +27,19 @@ CONTROL = f"--repeat 2 {STEADY}"
 GRID = "minigrid:MiniGrid-Empty-Random-6x6-v0 --pixels --train-ratio 16 --schedule constant"
 EXPERIMENTS = {
     "walker-stand": Experiment(
-        f"dm_control/walker-stand-v0 {CONTROL} --compile --steps 200000", (0, 1)
+        f"dm_control/walker-stand-v0 {CONTROL} --compile --steps 200000", (0, 1, 2)
     ),
     "cartpole-balance": Experiment(f"dm_control/cartpole-balance-v0 {CONTROL} --steps 20000"),
     "minatar-breakout": Experiment(f"MinAtar/Breakout-v1 {STEADY} --steps 60000"),
     "minigrid-pixels": Experiment(f"{GRID} --steps 12064"),
     "cartpole": Experiment("CartPole-v1"),
-    "cartpole-transformer": Experiment("CartPole-v1 --preset transformer --steps 48000"),
-    "cartpole-state-space": Experiment("CartPole-v1 --preset state_space --steps 48000"),
+    "cartpole-transformer": Experiment(
+        "CartPole-v1 --preset transformer --length 32 --batch 16 --train-ratio 32 --steps 40000",
+        (0, 1),
+    ),
+    "cartpole-state-space": Experiment(
+        "CartPole-v1 --preset state_space --train-ratio 16 --lr 1e-3 --steps 32000", (0, 1)
+    ),
 }
 
 
