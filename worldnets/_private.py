@@ -120,8 +120,8 @@ def _cpu_name() -> str:
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`(M, K)` times the transpose of `(N, K)`, in float32 and without gradients."""
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.contiguous()  # other strides get a reference kernel
+    # A weight with gaps would get a reference kernel. Closing them need not transpose it.
+    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from worldnets import _private
-from worldnets.accel import native, products
+from worldnets.accel import kernels, native, products
 from worldnets.accel.native import build
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="needs a C++ compiler")
@@ -46,7 +46,7 @@ def test_steps_options_and_panels_are_checked_too():
         native.call("matmul_packed", X[None], packed, torch.zeros(1, 4, 99), None, None)
 
 
-sides = st.sampled_from([1, 7, 33, 300, 1024])
+sides = st.sampled_from([1, 7, 33, 255, 300, 1024])
 
 
 @given(st.integers(1, 2), sides, sides, sides, st.booleans(), st.booleans())
@@ -54,6 +54,28 @@ def test_the_product_equals_torchs(groups, m, k, n, flip_a, flip_b):
     a = torch.randn(groups, k, m).mT if flip_a else torch.randn(groups, m, k)
     b = torch.randn(groups, n, k).mT if flip_b else torch.randn(groups, k, n)
     torch.testing.assert_close(products.bmm(a, b, True), a @ b, atol=2e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 2), sides, sides, sides, st.booleans(), st.sampled_from(["AMD", "Intel"]))
+def test_a_weights_gradient_equals_autograds(groups, rows, k, n, flip, cpu):
+    x, grad = torch.randn(rows, groups * k), torch.randn(rows, groups * n)
+    weight = (torch.zeros(groups, n, k).mT if flip else torch.zeros(groups, k, n)).requires_grad_()
+    (products.grouped(x, groups) @ weight).backward(products.grouped(grad, groups))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_private, "_cpu_name", lambda: cpu)
+        found = products.weight_gradient(x, grad, weight, natively=True)
+    torch.testing.assert_close(found, weight.grad, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16])
+def test_gates_read_bfloat16_and_give_a_float32_state(state_dtype):
+    parts, state = torch.randn(5, 126).bfloat16(), torch.randn(5, 42).to(state_dtype)
+    inputs, grad = (parts.requires_grad_(), state.requires_grad_()), torch.randn(5, 42)
+    gates = kernels.Gates(blocks=2)
+    found, wanted = gates(True, parts, state), gates.plain(parts.float(), state.float())
+    assert found.grad_fn.saved_tensors[0].dtype == torch.bfloat16
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (found, wanted)))
 
 
 @pytest.fixture

@@ -70,18 +70,18 @@ class Fused(Kernel):
     row_grads: ClassVar[int] = 1  # how many leading inputs get a gradient for each row
     vectors: ClassVar[tuple[float, ...]] = ()  # what stands in for each absent trailing vector
     shrink: ClassVar[int] = 1  # the first input's width over the output's
-    takes_bfloat16: ClassVar[bool] = False
+    takes_bfloat16: ClassVar[bool] = False  # as the first input
 
     def __call__(self, natively: bool, *inputs: Tensor | None) -> Tensor:
         if not natively:
             return self.plain(*inputs)
-        ready = [x if x is None else self._readable(x) for x in inputs]
+        ready = [x if x is None else self._readable(x, i) for i, x in enumerate(inputs)]
         return _Fused.apply(self, *ready) if torch.is_grad_enabled() else self.forward(ready)
 
     def forward(self, inputs: Sequence[Tensor | None]) -> Tensor:
         """The C++ pass on contiguous inputs, outside autograd."""
-        x = next(x for x in inputs if x is not None)
-        y = x.new_empty(x.shape[0], x.shape[1] // self.shrink)
+        rows = [x for x in inputs[: self.row_grads] if x is not None]
+        y = rows[-1].new_empty(len(rows[0]), rows[0].shape[1] // self.shrink)  # a state stays wide
         self.bind(1, inputs, y)(0)
         return y
 
@@ -94,8 +94,8 @@ class Fused(Kernel):
         self.bind_backward(1, inputs, grad.contiguous(), rows + [sums] * bool(self.vectors))(0)
         return rows, sums.unbind()
 
-    def _readable(self, x: Tensor) -> Tensor:
-        widens = x.dtype == torch.bfloat16 and not self.takes_bfloat16
+    def _readable(self, x: Tensor, place: int) -> Tensor:
+        widens = x.dtype == torch.bfloat16 and (place > 0 or not self.takes_bfloat16)
         return (x.float() if widens else x).contiguous()
 
     @property
@@ -168,7 +168,7 @@ class Gates(Fused):
     """`dreamer_gates` for each of `blocks` groups. Inputs: parts, state."""
 
     blocks: int = 1
-    name, row_grads, shrink = "gates", 2, 3
+    name, row_grads, shrink, takes_bfloat16 = "gates", 2, 3, True
 
     def plain(self, parts: Tensor, state: Tensor) -> Tensor:
         grouped = (x.unflatten(-1, (self.blocks, -1)) for x in (parts, state))

@@ -19,6 +19,7 @@ _PACKED_ROWS = 256
 # Multiplications that repay a call of oneDNN, which first rearranges the right side.
 ONEDNN_WORK = 2**22
 _NARROW = 128
+_SMALL_RESULT, _SHARES = 2**16, 8
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
@@ -144,7 +145,17 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
     return y if bias is None else y.add_(bias.to(engine.dtype))
 
 
-def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+def _native_deep_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """`native_bmm` for a long K. A small result gives threads little to share, so they split K."""
+    (groups, rows, depth), columns = a.shape, b.shape[2]
+    if groups > 1 or depth % _SHARES or rows * columns > _SMALL_RESULT:
+        return native_bmm(a, b)
+    return native_bmm(grouped(a[0], _SHARES), b[0].unflatten(0, (_SHARES, -1))).sum(0, keepdim=True)
+
+
+def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, natively: bool = False) -> Tensor:
     """That of `multiply`, from all steps' `(..., M, width)` at once, laid out as `weight` is."""
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
-    return library_bmm(b.mT, a).mT if weight.stride(1) == 1 else library_bmm(a.mT, b)
+    # On Intel's CPUs, MKL is the faster with a transposed left side.
+    product = _native_deep_bmm if natively and _private.has_onednn_on_amd() else library_bmm
+    return product(b.mT, a).mT if weight.stride(1) == 1 else product(a.mT, b)

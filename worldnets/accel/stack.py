@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 from worldnets.accel.blocks import Tail
-from worldnets.accel.products import library_bmm, native_bmm
+from worldnets.accel.products import native_bmm, weight_gradient
 
 
 class Layer(NamedTuple):
@@ -77,8 +77,10 @@ class _Stack(torch.autograd.Function):
         for i, layer in reversed(list(enumerate(_layers(ctx.tails, tensors)))):
             x, product = recorded[2 * i : 2 * i + 2]
             grad, vectors = layer.backward(product, grad)
-            learns = needed[1 + i * _TENSORS]
-            found = [library_bmm(grad.T[None], x[None])[0] if learns else None, *vectors, *found]
+            to_weight = None
+            if needed[1 + i * _TENSORS]:
+                to_weight = weight_gradient(x, grad, layer.weight.T[None], natively=True)[0].T
+            found = [to_weight, *vectors, *found]
             if i or needed[0]:
                 grad = native_bmm(grad[None], layer.weight[None])[0]
         return None, *(x if need else None for x, need in zip((grad, *found), needed, strict=True))

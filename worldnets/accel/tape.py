@@ -155,7 +155,8 @@ def _backward(values: _Pass, upstream: Sequence[Tensor], wanted: set[int]) -> di
     for op in products:
         (x, weight, *_), bias, grad = op.slots, op.inputs[2], grads.kept[op.out]
         if weight in wanted:
-            found[weight] = weight_gradient(values.kept[x], grad, program.fixed[weight])
+            like = program.fixed[weight]
+            found[weight] = weight_gradient(values.kept[x], grad, like, natively=True)
         if bias is not None and bias in wanted:
             found[bias] = grad.sum((0, 1))
     for op, parts in sums.items():

@@ -40,23 +40,32 @@ INLINE void each(Visit visit) {
     for (int v = 0; v < V; v++) visit(r, v);
 }
 
+// The columns from `first` on, which fill less than a vector.
+__attribute__((noinline)) void finish_edge(const float* sums, int rows, Index first, Target to) {
+  for (int r = 0; r < rows; r++, sums += LANES)
+    for (Index j = first; j < to.cols; j++)
+      to.out[r * to.stride + j] = sums[j - first] + (to.add ? to.add[r * to.add_stride + j] : 0) +
+                                  (to.bias ? to.bias[j] : 0);
+}
+
 // `to` is a copy, which the stores cannot alias.
 template <int R, int V>
 INLINE void finish(const Vec (&sum)[R][V], const Target to) {
-  if (to.cols == V * LANES)
-    return each<R, V>([&](int r, int v) INLINED {
+#pragma GCC unroll 8
+  for (int v = 0; v < V; v++) {
+    Index first = v * LANES;
+    if (first + LANES > to.cols) {  // the matrix ends within this vector
+      float edge[R][LANES];
+      each<R, 1>([&](int r, int) INLINED { *(Vec*)edge[r] = sum[r][v]; });
+      return finish_edge(edge[0], R, first, to);
+    }
+    each<R, 1>([&](int r, int) INLINED {
       Vec total = sum[r][v];
       if (to.add) total += ((const Vec*)(to.add + r * to.add_stride))[v];
       if (to.bias) total += ((const Vec*)to.bias)[v];
       ((Vec*)(to.out + r * to.stride))[v] = total;
     });
-  float edge[R][V * LANES];
-  each<R, V>([&](int r, int v) INLINED { ((Vec*)edge[r])[v] = sum[r][v]; });
-  for (int r = 0; r < R; r++)
-#pragma omp simd
-    for (Index j = 0; j < to.cols; j++)
-      to.out[r * to.stride + j] =
-          edge[r][j] + (to.add ? to.add[r * to.add_stride + j] : 0) + (to.bias ? to.bias[j] : 0);
+  }
 }
 
 // The tile's part of the next block, of which it fetches `lines` for every LINE steps.

@@ -4,39 +4,46 @@
 namespace {
 
 // Dreamer's GRU update of each group's `state`, from its three `parts`.
-void gates(Index threads, Index batch, Index groups, Index n, const float* parts,
+template <class Real>
+void gates(Index threads, Index batch, Index groups, Index n, const Real* parts,
            const float* state, float* next) {
   Index rows = batch * groups;
 #pragma omp parallel for num_threads(useful(threads, rows * n))
   for (Index row = 0; row < rows; row++) {
-    const float *p = parts + 3 * row * n, *h = state + row * n;
+    const Real* p = parts + 3 * row * n;
+    const float* h = state + row * n;
     float* out = next + row * n;
 #pragma omp simd
-    for (Index i = 0; i < n; i++) out[i] = sigmoid(p[i]) * p[n + i];
+    for (Index i = 0; i < n; i++) out[i] = sigmoid(widen(p[i])) * widen(p[n + i]);
 #pragma omp simd
     for (Index i = 0; i < n; i++) out[i] = hyperbolic_tangent(out[i]) - h[i];
 #pragma omp simd
-    for (Index i = 0; i < n; i++) out[i] = h[i] + sigmoid(p[2 * n + i] - 1) * out[i];
+    for (Index i = 0; i < n; i++) out[i] = h[i] + sigmoid(widen(p[2 * n + i]) - 1) * out[i];
   }
 }
 
-void gates_backward(Index threads, Index batch, Index groups, Index n, const float* parts,
-                    const float* state, const float* dnext, float* dparts, float* dstate) {
+template <class Real>
+void gates_backward(Index threads, Index batch, Index groups, Index n, const Real* parts,
+                    const float* state, const float* dnext, Real* dparts, float* dstate) {
   Index rows = batch * groups;
 #pragma omp parallel for num_threads(useful(threads, rows * n))
   for (Index row = 0; row < rows; row++) {
-    const float *p = parts + 3 * row * n, *h = state + row * n, *grad = dnext + row * n;
-    float *dp = dparts + 3 * row * n, *dh = dstate + row * n;
-    // Short loops pipeline better than one long chain; `dp` holds the two gates meanwhile.
+    const Real* p = parts + 3 * row * n;
+    const float *h = state + row * n, *grad = dnext + row * n;
+    Real* dp = dparts + 3 * row * n;
+    float *dh = dstate + row * n, *resets = scratch(2 * n), *updates = resets + n;
+    // Short loops pipeline better than one long chain.
 #pragma omp simd
-    for (Index i = 0; i < n; i++) dp[i] = sigmoid(p[i]), dp[2 * n + i] = sigmoid(p[2 * n + i] - 1);
+    for (Index i = 0; i < n; i++)
+      resets[i] = sigmoid(widen(p[i])), updates[i] = sigmoid(widen(p[2 * n + i]) - 1);
 #pragma omp simd
     for (Index i = 0; i < n; i++) {
-      float reset = dp[i], update = dp[2 * n + i], candidate = hyperbolic_tangent(reset * p[n + i]);
+      float reset = resets[i], update = updates[i], raw = widen(p[n + i]);
+      float candidate = hyperbolic_tangent(reset * raw);
       float inner = grad[i] * update * (1 - candidate * candidate);
-      dp[i] = inner * p[n + i] * reset * (1 - reset);
-      dp[n + i] = inner * reset;
-      dp[2 * n + i] = grad[i] * (candidate - h[i]) * update * (1 - update);
+      store(dp[i], inner * raw * reset * (1 - reset));
+      store(dp[n + i], inner * reset);
+      store(dp[2 * n + i], grad[i] * (candidate - h[i]) * update * (1 - update));
       dh[i] = grad[i] * (1 - update);
     }
   }
@@ -171,8 +178,8 @@ void one_hot_backward(Index threads, Index batch, Index groups, Index n, double 
 
 }  // namespace
 
-EXPORT(gates)
-EXPORT(gates_backward)
+EXPORT_BOTH(gates)
+EXPORT_BOTH(gates_backward)
 EXPORT(standard_gates)
 EXPORT(standard_gates_backward)
 EXPORT(gaussian)
