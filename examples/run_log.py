@@ -32,6 +32,7 @@ class RunLog:
         if self.board is not None:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
+            self.board.flush()
 
     def draw(self, curve, title):
         axes = Figure(figsize=(6, 3.5), layout="constrained").subplots()
@@ -39,5 +40,3 @@ class RunLog:
         axes.set(xlabel="Agent steps", ylabel="Return of each episode")
         axes.set_title(title, parse_math=False)
         axes.figure.savefig(self.logdir / "curve.png", dpi=120)
-        if self.board is not None:
-            self.board.flush()
