@@ -14,7 +14,7 @@ test: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
 test-slow: .venv/.test .venv/.peers
-	$(BIN)/python -m pytest -q -n 2 -m "slow $(if $(SKIP),and not $(SKIP))"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow $(if $(SKIP),and not $(SKIP))"
 
 # The native kernels under AddressSanitizer. Python itself is not built with it, hence the preload.
 test-asan: .venv/.test

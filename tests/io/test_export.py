@@ -78,6 +78,7 @@ def test_onnxruntime_follows_the_eager_step_in_an_environment(tmp_path, name):
 
 @slow
 @pytest.mark.parametrize("preset", tiny.PRESETS)
+@pytest.mark.lengthy
 def test_any_space_exports_with_a_dynamic_batch(tmp_path, preset):
     box, spaces = gym.spaces.Box, gym.spaces
     obs_space = spaces.Dict(

@@ -80,6 +80,7 @@ def test_a_robots_whole_space_trains(preset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", DREAMERS)
+@pytest.mark.lengthy
 def test_each_key_comes_to_follow_its_observation(preset):
     """Two scenes in random order: a model that ignored its input would be right half the time."""
     obs_space = spaces.Dict(
