@@ -16,7 +16,7 @@ import torch
 from worldnets.io import load_dreamerv3
 from worldnets.spaces import Discrete, Image, Vector
 
-DATA = Path(__file__).parent / "data" / "dreamerv3_mixed"
+DATA = Path(__file__).parent / "fixtures" / "dreamerv3_mixed"
 LOGDIR = DATA / "logdir"
 OBS_SPACE = {
     "image": Image((48, 64, 3)),

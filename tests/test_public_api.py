@@ -13,7 +13,7 @@ from pathlib import Path
 
 import worldnets as wn
 
-PINNED = Path(__file__).parent / "data" / "public_api.txt"
+PINNED = Path(__file__).parent / "fixtures" / "public_api.txt"
 COMPAT = [f"worldnets.compat.{name}" for name in ("baselines", "her", "sb3", "trpo", "xuance")]
 # Each may import only from those before it.
 LAYERS = """_version _files _tree _private _twins _tensors spaces functional init distributions

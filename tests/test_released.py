@@ -12,7 +12,7 @@ import worldnets as wn
 from tests import test_public_api
 from tests.io import tiny
 
-RELEASED = Path(__file__).parent / "data" / "released"
+RELEASED = Path(__file__).parent / "fixtures" / "459c94a"
 
 
 def unpickle(name):

@@ -76,7 +76,7 @@ def test_an_interrupted_run_resumes_with_all_its_state(example, monkeypatch):
 
 
 def test_a_run_of_the_first_release_goes_on(example):
-    with zipfile.ZipFile(Path(__file__).parents[1] / "data/released/agent_run.zip") as archive:
+    with zipfile.ZipFile(Path(__file__).parents[1] / "fixtures/459c94a/agent_run.zip") as archive:
         archive.extractall("run")
     before = example.read_checkpoint(Path("run"))
     run = example.Run(example.parse_args(["--resume", "--logdir", "run", "--no-accelerate"]))

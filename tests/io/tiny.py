@@ -13,7 +13,7 @@ from worldnets.actor_critic import Actor, Critic
 from worldnets.io import save
 from worldnets.spaces import Discrete, Image, Vector
 
-FIXTURES = Path(__file__).parents[1] / "data" / "checkpoints"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 PRESETS = ["dreamer_v1", "dreamer_v2", "dreamer_v3_2023", "dreamer_v3"]
 NAMES = [*PRESETS, "actor", "critic"]
 LATER_PRESETS = ["transformer", "state_space", "r2dreamer"]  # than the first release

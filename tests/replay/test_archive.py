@@ -54,7 +54,7 @@ def test_only_the_rows_held_are_written_and_numpy_reads_them(saved, tmp_path):
 
 
 def test_a_file_of_format_1_opens():
-    path = ROOT / "tests/data/replay/format_1.npz"
+    path = ROOT / "tests/fixtures/replay/format_1.npz"
     replay = SequenceReplay.load(path)
     goal = Vector((), "int32")
     space = {"achieved_goal": goal, "desired_goal": goal, "eye": {"left": Image((2, 2, 3))}}
@@ -77,7 +77,7 @@ def test_a_file_of_format_1_opens():
 
 
 def test_a_replay_that_the_first_release_pickled_goes_on(tmp_path):
-    replay = pickle.loads((ROOT / "tests/data/replay/first_release.pkl").read_bytes())
+    replay = pickle.loads((ROOT / "tests/fixtures/replay/first_release.pkl").read_bytes())
     batch = replay.sample(3, 2)
     assert batch["index"].tolist() == [[9, 11], [5, 7], [5, 7]]  # as that release drew
     assert batch["extras"]["z"].tolist() == [[-4, -5], [-2, -3], [-2, -3]]
@@ -100,7 +100,7 @@ def test_another_capacity_keeps_the_newest_rows_and_goes_on(capacity, tmp_path):
 
 
 def test_hindsight_finds_its_episodes_again_in_another_capacity():
-    path, options = ROOT / "tests/data/replay/format_1.npz", {"compute_reward": lambda a, d, _: a}
+    path, options = ROOT / "tests/fixtures/replay/format_1.npz", {"compute_reward": lambda a, d, _: a}
     for capacity, goals in (6, [0, 2, 2]), (100, [1, 1, 3, 3]):
         batch = HindsightReplay.load(path, capacity=capacity, **options).sample(8, len(goals))
         assert (batch["obs"]["desired_goal"] == batch["index"][:, goals]).all()
