@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from worldnets._private import first_parameter, pytree
 from worldnets._twins import has_twin
-from worldnets.dynamics import RSSM, Dynamics, Latent, State
+from worldnets.dynamics import RSSM, Dynamics, Latent, SequenceCore, State
 from worldnets.dynamics.actions import action_schema
 from worldnets.functional import upcast
 from worldnets.layers.base import FastModule, placement, required
@@ -181,6 +181,8 @@ class WorldModel(FastModule):
         """
         batch = self._read(batch)
         embed = self._embed(batch["obs"])
+        if isinstance(core := getattr(self.dynamics, "core", None), SequenceCore):
+            core.trained_length.note(batch["is_first"].shape[-1])
         states, last, prior, posterior = self.dynamics.filter(
             embed,
             batch["prev_action"],

@@ -1,17 +1,30 @@
 """Dynamics that denoise each frame's latents in a few steps, trained by shortcut forcing."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from worldnets._private import pytree
 from worldnets._tensors import noise_like
 from worldnets.dreamer4.backbone import Backbone, Slots, check_latents, plain
 from worldnets.dynamics.actions import action_schema, action_width, encode_leaves
 from worldnets.functional import upcast
 from worldnets.layers.base import Carry, Composite, as_size, placement
 from worldnets.layers.linear import Linear
+from worldnets.layers.reach import TrainedLength
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.spaces.values import as_tensor, common_lead
+
+
+class Frames(NamedTuple):
+    """What the network reads of each frame, `(*B, T, ...)`."""
+
+    latents: Tensor
+    codes: Tensor  # of the action that led to it
+    reset: Tensor
 
 
 class ShortcutDynamics(Composite):
@@ -59,6 +72,7 @@ class ShortcutDynamics(Composite):
         self.slots = Slots(latents + 2 + registers, width)
         self.transformer = SpaceTimeTransformer(width, **backbone)
         self.narrow = Linear(width, latent_dim, scale=0.1)
+        self.trained_length = TrainedLength()
         if not any(self.transformer.windows):
             raise ValueError("No layer attends over time: `layers` must be at least `time_every`.")
         sizes = plain(latents=latents, latent_dim=latent_dim, width=width, registers=registers)
@@ -72,68 +86,81 @@ class ShortcutDynamics(Composite):
         is_first: object,
         *,
         context: int = 0,
-        shortcut_share: float = 1.0,
+        shortcut_share: float = 0.25,
         sample: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The loss `(*B, T)` on `latents` `(*B, T, latents, latent_dim)`, which are held fixed.
 
-        Each frame draws its own step, signal level and noise. `sample=False` takes the smallest
-        step, a signal level of 0.5 and a noise of 0. The defaults are the paper's; on a small
-        budget, these two help:
+        Every frame is denoised from the lightly noised past that sampling would give it.
+        `sample=False` takes the smallest step, a signal level of 0 and a noise of 0.
 
         Args:
-            context: So many first frames get the light noise of sampling's past, and a loss of 0.
-            shortcut_share: The chance that a sequence draws its steps. Others take the smallest.
+            context: So many first frames have a loss of 0.
+            shortcut_share: The fraction of frames that learn a larger step from two half steps.
+                The others take the smallest, whose target is the true latents.
         """
-        clean, codes, reset = self._read(latents, prev_action, is_first)
-        if not 0 <= context < reset.shape[-1] or not 0 <= shortcut_share <= 1:
+        frames = self._read(latents, prev_action, is_first)
+        length = frames.reset.shape[-1]
+        if not 0 <= context < length or not 0 <= shortcut_share <= 1:
             raise ValueError(
-                f"`context` must be from 0 to {reset.shape[-1] - 1}, to leave a frame to learn "
+                f"`context` must be from 0 to {length - 1}, to leave a frame to learn "
                 f"from, and `shortcut_share` from 0 to 1; got {context} and {shortcut_share}."
             )
-        smallest = clean.new_full(reset.shape, 1 / self.max_steps)
-        if sample:
-            noise = noise_like(torch.randn, clean, generator)
-            picks = noise_like(torch.rand, clean.new_empty(3, *reset.shape), generator)
-            step = 0.5 ** (picks[0] * self.steps.num_embeddings).floor()
-            step = torch.where(picks[2, ..., :1] < shortcut_share, step, smallest)
-            signal = (picks[1] / step).floor() * step
-        else:
-            noise, signal, step = torch.zeros_like(clean), torch.full_like(smallest, 0.5), smallest
-        is_past = torch.arange(reset.shape[-1], device=reset.device) < context
-        signal, step = signal.masked_fill(is_past, self._past_signal), smallest.where(is_past, step)
-        return self._loss(clean, noise, signal, step, codes, reset).masked_fill(is_past, 0)
+        losses, _, _ = self._learn(frames, shortcut_share, sample, generator)
+        return losses.masked_fill(torch.arange(length, device=losses.device) < context, 0)
 
-    @property
-    def _past_signal(self) -> float:
-        """Past frames get light noise, so that the model does not trust its own small errors."""
-        return 1 - max(round(self.context_noise * self.max_steps), 1) / self.max_steps
+    def _learn(
+        self, frames: Frames, share: float, sample: bool, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """Each frame's loss, summary and cache, `(*B, T, ...)`."""
+        lead, time = frames.reset.shape, frames.reset.dim() - 1
+        self.trained_length.note(lead[-1])
+        summary, caches = self._remember(frames, None, sample, generator, every_step=True)
+        # Each frame becomes a sequence of its own, whose cache is that of the frame before it.
+        reset = frames.reset | (torch.arange(lead[-1], device=frames.reset.device) == 0)
+        alone = Frames(*(x.flatten(0, time)[:, None] for x in frames._replace(reset=reset)))
+        before = tuple(x.roll(1, time).flatten(0, time) for x in caches)
+        return self._loss(alone, before, share, sample, generator).view(lead), summary, caches
 
     def _loss(
         self,
-        clean: Tensor,
-        noise: Tensor,
-        signal: Tensor,
-        step: Tensor,
-        codes: Tensor,
-        reset: Tensor,
+        frames: Frames,
+        carry: Carry,
+        share: float,
+        sample: bool,
+        generator: torch.Generator | None,
     ) -> Tensor:
-        """At the smallest step the target is z. At a larger one, two half steps give it."""
+        """Of `(N, 1)` frames. At the smallest step the target is z; two half steps give others."""
+        clean = target = frames.latents
+        step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
+        signal, noisy = torch.zeros_like(step), torch.zeros_like(clean)
+        if sample:
+            order, size, level = noise_like(torch.rand, step.expand(3, -1, -1), generator)
+            rows = order[:, 0].argsort()[: round(share * len(step))]
+            step[rows] = 0.5 ** (size[rows] * math.log2(self.max_steps)).floor()
+            # Half of the frames are pure noise, where all must come from the past and the action.
+            signal = ((2 * level - 1).clamp(min=0) / step).floor() * step
+            noisy = noise_like(torch.randn, clean, generator).lerp(clean, _spread(signal))
+            if len(rows):
+                inputs = frames._replace(latents=noisy), signal, step, carry
+                target = clean.index_copy(
+                    0, rows, self._two_halves(*pytree.tree_map(lambda x: x[rows], inputs))
+                )
+        guess, _, _ = self._denoise(frames._replace(latents=noisy), signal, step, carry)
+        return (guess - target).square().mean((-2, -1))
 
-        def velocity(x: Tensor, signal: Tensor, step: Tensor) -> Tensor:
-            return (self._denoise(x, signal, step, codes, reset)[0] - x) / _spread(1 - signal)
+    @torch.no_grad()
+    def _two_halves(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Tensor:
+        """The z toward which one whole step must head, to land where two half steps do."""
+        halfway = self._move(noisy, signal, step / 2, carry)
+        landed = self._move(halfway, signal + step / 2, step / 2, carry)
+        return noisy.latents.lerp(landed.latents, _spread((1 - signal) / step))
 
-        noisy, smallest = noise.lerp(clean, _spread(signal)), step * self.max_steps == 1
-        with torch.no_grad():
-            half, moved = torch.where(smallest, step, step / 2), torch.where(smallest, 0, step / 2)
-            first = velocity(noisy, signal, half)
-            second = velocity(noisy + first * _spread(moved), signal + moved, half)
-            # As a target for z, this scales the velocity's squared error by (1 - signal)^2.
-            shortcut = noisy + _spread(1 - signal) * (first + second) / 2
-        guess, _ = self._denoise(noisy, signal, step, codes, reset)
-        error = guess - torch.where(_spread(smallest), clean, shortcut)
-        return (0.9 * signal + 0.1) * error.square().mean((-2, -1))
+    def _move(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Frames:
+        """One step of sampling, from `signal` to `signal + step`."""
+        guess, _, _ = self._denoise(noisy, signal, step, carry)
+        return noisy._replace(latents=noisy.latents.lerp(guess, _spread(step / (1 - signal))))
 
     @torch.no_grad()
     def observe(
@@ -143,10 +170,12 @@ class ShortcutDynamics(Composite):
         is_first: object,
         carry: Carry | None = None,
         *,
+        sample: bool = True,
         generator: torch.Generator | None = None,
     ) -> Carry:
         """The cache after these frames `(*B, T, ...)`, to `imagine` from or to go on from."""
-        return self._remember(*self._read(latents, prev_action, is_first), carry, generator)
+        frames = self._read(latents, prev_action, is_first)
+        return self._remember(frames, carry, sample, generator)[1]
 
     @torch.no_grad()
     def imagine(
@@ -155,65 +184,91 @@ class ShortcutDynamics(Composite):
         actions: object,
         steps: int = 4,
         *,
+        sample: bool = True,
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Carry]:
         """Draw the latents `(*B, H, ...)` after each of `actions`, and give the cache after them.
 
-        Each frame takes `steps` from pure noise, a power of 2 up to `max_steps`.
+        Each frame takes `steps` from pure noise, a power of 2 up to `max_steps`. With
+        `sample=False` it is the network's first guess, the mean given the past.
         """
         if self.max_steps % as_size(steps, "steps"):
             raise ValueError(f"`steps` must divide max_steps={self.max_steps}, got {steps}.")
-        codes, frames = self._encode(actions, None), []
+        codes = self._encode(actions, None)
         lead, found = tuple(carry[0].shape[:-4]), tuple(codes.shape[:-1])
         if not found or not found[-1] or found[:-1] != lead:
             raise ValueError(
                 f"`actions` must have the leading dimensions of the carry, {lead}, "
                 f"and then at least one step; got {found}."
             )
+        latents, _, carry = self._predict(carry, codes, steps, sample, generator)
+        return latents, carry
+
+    def _predict(
+        self,
+        carry: Carry,
+        codes: Tensor,
+        steps: int,
+        sample: bool,
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """The latents and the summaries after each of `codes` `(*B, H, A)`, and the last cache."""
+        latents, summaries = [], []
         for code in codes.split(1, -2):
-            step = torch.full_like(upcast(code[..., 0]), 1 / steps)
-            reset = torch.zeros_like(step, dtype=torch.bool)
-            x = noise_like(torch.randn, step.new_empty(*step.shape, *self.latent_shape), generator)
-            for done in range(steps):
-                guess, _ = self._denoise(x, done * step, step, code, reset, carry)
-                x = x + (guess - x) / (steps - done)
-            frames.append(x)
-            carry = self._remember(x, code, reset, carry, generator)
-        return torch.cat(frames, -3), carry
+            zero = torch.zeros_like(upcast(code[..., 0]))
+            frame = Frames(zero.new_zeros(*zero.shape, *self.latent_shape), code, zero.bool())
+            if sample:
+                frame = frame._replace(latents=noise_like(torch.randn, frame.latents, generator))
+                for done in range(steps):
+                    frame = self._move(frame, zero + done / steps, zero + 1 / steps, carry)
+            else:
+                mean, _, _ = self._denoise(frame, zero, zero + 1 / self.max_steps, carry)
+                frame = frame._replace(latents=mean)
+            summary, carry = self._remember(frame, carry, sample, generator)
+            latents.append(frame.latents)
+            summaries.append(summary)
+        return torch.cat(latents, -3), torch.cat(summaries, -2), carry
 
     def _remember(
         self,
-        clean: Tensor,
-        codes: Tensor,
-        reset: Tensor,
+        frames: Frames,
         carry: Carry | None,
+        sample: bool,
         generator: torch.Generator | None,
-    ) -> Carry:
+        every_step: bool = False,
+    ) -> tuple[Tensor, Carry]:
+        """Add frames to the past, with light noise, so that the model doubts its small errors."""
+        clean = frames.latents
         step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
-        signal = torch.full_like(step, self._past_signal)
-        noisy = noise_like(torch.randn, clean, generator).lerp(clean, _spread(signal))
-        return self._denoise(noisy, signal, step, codes, reset, carry)[1]
+        signal = 1 - max(round(self.context_noise * self.max_steps), 1) * step
+        noise = noise_like(torch.randn, clean, generator) if sample else torch.zeros_like(clean)
+        noisy = frames._replace(latents=noise.lerp(clean, _spread(signal)))
+        return self._denoise(noisy, signal, step, carry, every_step)[1:]
 
     def _denoise(
         self,
-        noisy: Tensor,
+        noisy: Frames,
         signal: Tensor,
         step: Tensor,
-        codes: Tensor,
-        reset: Tensor,
-        carry: Carry | None = None,
-    ) -> tuple[Tensor, Carry]:
-        """The network: its guess at z, and the cache with these frames added."""
+        carry: Carry | None,
+        every_step: bool = False,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """The network: its guess at z, the action token's output as a summary, and the cache."""
         level, halvings = (x.round().long() for x in (signal * self.max_steps, -step.log2()))
         when = torch.cat((self.signals(level), self.steps(halvings)), -1)
-        given = torch.stack((self.action(codes), when), -2)
-        tokens = torch.cat((self.widen(noisy.to(codes.dtype)), given), -2)
-        x, carry = self.transformer(self.slots(tokens), reset, carry)
-        return upcast(self.narrow(x[..., : self.latent_shape[0], :])), carry
+        given = torch.stack((self.action(noisy.codes), when), -2)
+        tokens = torch.cat((self.widen(noisy.latents.to(noisy.codes.dtype)), given), -2)
+        x, carry = self.transformer(
+            self.slots(tokens),
+            noisy.reset,
+            carry,
+            every_step=every_step,
+            trained=self.trained_length(),
+        )
+        count = self.latent_shape[0]
+        return upcast(self.narrow(x[..., :count, :])), x[..., count, :], carry
 
-    def _read(
-        self, latents: Tensor, prev_action: object, is_first: object
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _read(self, latents: Tensor, prev_action: object, is_first: object) -> Frames:
         check_latents(self, latents, self.latent_shape)
         reset = as_tensor(is_first, latents.device, "is_first").bool()
         leads = {
@@ -221,7 +276,7 @@ class ShortcutDynamics(Composite):
             "prev_action": self.action_space.tensors(prev_action)[1],
         }
         common_lead({"`latents`": tuple(latents.shape[:-2]), **leads})
-        return upcast(latents.detach()), self._encode(prev_action, reset[..., None]), reset
+        return Frames(upcast(latents.detach()), self._encode(prev_action, reset[..., None]), reset)
 
     def _encode(self, actions: object, reset: Tensor | None) -> Tensor:
         device, dtype = placement(self)

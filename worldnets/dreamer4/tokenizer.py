@@ -13,6 +13,7 @@ from worldnets.functional import upcast
 from worldnets.layers.base import Carry, Composite, as_size, placement
 from worldnets.layers.linear import Linear
 from worldnets.layers.patches import patch_grid, patchify, unpatchify
+from worldnets.layers.reach import TrainedLength
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.observations import keys
 from worldnets.observations.images import from_hwc, to_hwc
@@ -93,6 +94,7 @@ class Tokenizer(Composite):
         self.encoder = SpaceTimeTransformer(width, **backbone)
         self.decoder = SpaceTimeTransformer(width, **backbone)
         self.narrow, self.widen = Linear(width, latent_dim), Linear(latent_dim, width)
+        self.trained_length = TrainedLength()
         sizes = plain(latents=latents, latent_dim=latent_dim, patch=patch, width=width)
         self.arguments = {**sizes, "max_masked": self.max_masked, **self.encoder._keywords}
 
@@ -106,6 +108,7 @@ class Tokenizer(Composite):
     ) -> Tensor:
         """The loss `(*B, T)`: each key's, per value, summed. `sample=False` hides no patches."""
         leaves, tokens = self._read(obs)
+        self.trained_length.note(tokens.shape[-3] if tokens.dim() > 2 else 0)
         if sample and self.max_masked:
             share = self.max_masked * noise_like(torch.rand, tokens[..., :1, :1], generator)
             tokens = torch.where(
@@ -147,7 +150,8 @@ class Tokenizer(Composite):
     ) -> tuple[Tensor, Carry]:
         owners = self._owners(tokens)
         sees = (owners[:, None] == owners) | (owners[:, None] < 0)
-        x, carry = self.encoder(self.encoder_slots(tokens), _flags(is_first), carry, mask=sees)
+        inputs = self.encoder_slots(tokens), _flags(is_first), carry
+        x, carry = self.encoder(*inputs, mask=sees, trained=self.trained_length())
         return upcast(self.narrow(x[..., -self.latent_shape[0] :, :])).tanh(), carry
 
     def _decode(
@@ -158,7 +162,9 @@ class Tokenizer(Composite):
         owners = self._owners(latents).roll(count)  # here the latents come first
         sees = (owners[:, None] == owners) | (owners < 0)
         x = self.decoder_slots(self.widen(latents.to(placement(self)[1])))
-        x, carry = self.decoder(x, _flags(is_first), carry, mask=sees)
+        x, carry = self.decoder(
+            x, _flags(is_first), carry, mask=sees, trained=self.trained_length()
+        )
         pieces = zip(self._parts(), x[..., count:, :].split(self._tokens, -2), strict=True)
         return {key: part.predict(each) for (key, part), each in pieces}, carry
 

@@ -12,8 +12,13 @@ from worldnets.dynamics.recurrent import RecurrentDynamics
 from worldnets.dynamics.state import CarriedState, RSSMState
 from worldnets.layers.attention import Attention
 from worldnets.layers.base import Carry, Composite, as_size, required
+from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import DreamerMLP, Style
 from worldnets.layers.norm import RMSNorm
+from worldnets.layers.reach import TrainedLength
+from worldnets.layers.transformer import TransformerBlock
+
+_LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
 
 class SequenceCore(Composite):
@@ -49,7 +54,7 @@ class SequenceCore(Composite):
         self.deter_dim = required(layers[-1], "layers", "output_dim")
         widths = stoch_dim + action_dim, required(layers[0], "layers", "input_dim")
         self.stem = DreamerMLP(*widths, [as_size(hidden, "hidden")], **style)
-        self.norm = RMSNorm(self.deter_dim)
+        self.norm, self.trained_length = RMSNorm(self.deter_dim), TrainedLength()
         # A key-value cache for every row would outweigh a replay's observations.
         self.stores_carry = not any(isinstance(part, Attention) for part in self.modules())
 
@@ -78,7 +83,8 @@ class SequenceCore(Composite):
         after: Carry = ()
         for layer, count in zip(self.layers, self._carried, strict=True):
             before = None if carry is None else carry[len(after) : len(after) + count]
-            x, own = layer(x, is_first, before, every_step=every_step)
+            limit = {"trained": self.trained_length()} if isinstance(layer, _LIMITED) else {}
+            x, own = layer(x, is_first, before, every_step=every_step, **limit)
             after += own
         return self.norm(x), after
 

@@ -106,12 +106,12 @@ def _by_denoising(
     latents, _ = tokenizer.encode(batch["obs"], first)
     generator = torch.Generator(latents.device).manual_seed(seed)
     actions = cut(model.action_space, batch["prev_action"], slice(None), slice(context))
-    start = dynamics.observe(latents[:, :context], actions, first[:, :context], generator=generator)
+    start = dynamics.observe(latents[:, :context], actions, first[:, :context], sample=False)
     _, decoder_start = tokenizer.decode(latents[:, :context], first[:, :context])
     decoded = [tokenizer.decode(latents, first)[0]]
     for plan in plans:
         steps = min(4, dynamics.max_steps)
-        dream, _ = dynamics.imagine(start, plan, steps, generator=generator.manual_seed(seed + 1))
+        dream, _ = dynamics.imagine(start, plan, steps, sample=False)
         decoded.append(tokenizer.decode(dream, None, decoder_start)[0])
     return [_point_values(model.obs_space, each) for each in decoded]
 

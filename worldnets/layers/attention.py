@@ -85,6 +85,7 @@ class Attention(Composite):
         *,
         every_step: bool = False,
         mask: Tensor | None = None,
+        trained: Tensor | None = None,
     ) -> tuple[Tensor, Carry]:
         """The output, and the carry from which the sequence can go on.
 
@@ -94,6 +95,8 @@ class Attention(Composite):
             carry: From the steps before `x`; None starts afresh.
             every_step: Return the carry after each step, `(*B, T, ...)`, not the last alone.
             mask: Without a window, bool `(T, T)`: whether each row's token sees each column's.
+            trained: The length of the training sequences, a scalar. If they do not fill the
+                window, it shrinks to half of them, so that it slid in training too.
         """
         self._check(x, is_first, carry, mask)
         lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
@@ -105,7 +108,10 @@ class Attention(Composite):
         reset = resets_for(x, is_first).reshape(rows, x.shape[-2])
         before = self.initial(*lead) if carry is None else carry
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
-        y, cache = self._over_time(query, key, value, reset, cache, every_step)
+        reach: Tensor | int = self.window
+        if trained is not None:
+            reach = torch.where(trained < self.window, (trained // 2).clamp(min=2), self.window)
+        y, cache = self._over_time(query, key, value, reset, cache, reach, every_step)
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
 
     def _check(
@@ -126,7 +132,14 @@ class Attention(Composite):
             check_carry(self, carry, self._shapes(x.shape[:-2]))
 
     def _over_time(
-        self, query: Tensor, key: Tensor, value: Tensor, reset: Tensor, cache: Carry, every: bool
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        reset: Tensor,
+        cache: Carry,
+        reach: Tensor | int,
+        every: bool,
     ) -> tuple[Tensor, Carry]:
         """Keys are cached before they are rotated, so positions never grow with time."""
         (old_keys, old_values, used), length = cache, query.shape[1]
@@ -135,7 +148,7 @@ class Attention(Composite):
         values = torch.cat((old_values, value.to(old_values.dtype)), 1)
         episodes = torch.cat((torch.where(used == 0, -1, 0), episode), 1)
 
-        y = self._in_chunks(query, keys.to(query.dtype), values.to(query.dtype), episodes)
+        y = self._in_chunks(query, keys.to(query.dtype), values.to(query.dtype), episodes, reach)
 
         if every:
             keys, values, episodes = (_spans(z[:, 1:], past, 1) for z in (keys, values, episodes))
@@ -143,7 +156,9 @@ class Attention(Composite):
         in_use = episodes[:, length:] == episode[:, -1:]
         return y, (keys[:, length:], values[:, length:], in_use.to(used.dtype))
 
-    def _in_chunks(self, query: Tensor, keys: Tensor, values: Tensor, episodes: Tensor) -> Tensor:
+    def _in_chunks(
+        self, query: Tensor, keys: Tensor, values: Tensor, episodes: Tensor, reach: Tensor | int
+    ) -> Tensor:
         """Each chunk of queries reads its own steps, and the window before them."""
         length, past = query.shape[1], keys.shape[1] - query.shape[1]
         size = min(length, past + 1)
@@ -155,7 +170,7 @@ class Attention(Composite):
         keys, values, episodes = (_spans(z, past + size, size) for z in (keys, values, episodes))
         steps = torch.arange(past + size, device=query.device)
         age = steps[past:, None] - steps
-        sees = (episodes[..., past:, None] == episodes[..., None, :]) & (age >= 0) & (age <= past)
+        sees = (episodes[..., past:, None] == episodes[..., None, :]) & (age >= 0) & (age < reach)
 
         # A masked NaN would still spread. So it is taken out, and put back where it is seen.
         spoilt = (sees & ~(_is_finite(keys) & _is_finite(values))[..., None, :]).any(-1)

@@ -7,15 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldnets.functional import upcast
+from worldnets.functional import at_least_float32, upcast
 from worldnets.layers.base import Carry, FastModule, as_size, check_carry, check_sequence, placement
 from worldnets.layers.linear import Linear
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.scan import Product, complex_product, scan
 
 
+def _fading(trained: Tensor | None) -> Tensor | float:
+    """A further decay at each step, which leaves 5% of an input after the trained length."""
+    return 1.0 if trained is None else torch.exp(-3 / trained)
+
+
 class _LinearRecurrence(FastModule):
-    """A sequence layer, called as `Attention` is, whose carry is one vector."""
+    """A sequence layer, called as `Attention` is, whose carry is one vector.
+
+    The carry is at least float32, since 16 bits would round away a slow state's small steps.
+    """
 
     input_dim: int
     _state_dim: int
@@ -23,7 +31,7 @@ class _LinearRecurrence(FastModule):
     def initial(self, *lead: int) -> Carry:
         """The carry before an episode's first step."""
         device, dtype = placement(self)
-        return (torch.zeros(*lead, self._state_dim, device=device, dtype=dtype),)
+        return (torch.zeros(*lead, self._state_dim, device=device, dtype=at_least_float32(dtype)),)
 
     def _scan(
         self,
@@ -39,8 +47,7 @@ class _LinearRecurrence(FastModule):
             check_carry(self, carry, [(*b.shape[:-2], self._state_dim)])
         before = None if carry is None else upcast(carry[0])
         states = scan(times, a, b, is_first, before, self.fast)
-        kept = states if every_step else states[..., -1, :]
-        return states, (kept.to(placement(self)[1]),)
+        return states, (states if every_step else states[..., -1, :],)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self._zeros((1, self.input_dim)),)
@@ -69,11 +76,13 @@ class MinGRU(_LinearRecurrence):
         carry: Carry | None = None,
         *,
         every_step: bool = False,
+        trained: Tensor | None = None,
     ) -> tuple[Tensor, Carry]:
         check_sequence(self, x, self.input_dim)
         gate, raw = upcast(self.linear(x)).chunk(2, -1)
         update, candidate = gate.sigmoid(), torch.where(raw >= 0, raw + 0.5, raw.sigmoid())
-        terms = 1 - update, update * candidate
+        kept = (1 - update) * _fading(trained)
+        terms = kept, (1 - kept) * candidate
         states, carry = self._scan(torch.mul, *terms, is_first, carry, every_step)
         return states.to(x.dtype), carry
 
@@ -129,9 +138,11 @@ class StateSpaceLayer(_LinearRecurrence):
         carry: Carry | None = None,
         *,
         every_step: bool = False,
+        trained: Tensor | None = None,
     ) -> tuple[Tensor, Carry]:
         check_sequence(self, x, self.input_dim)
         decay, gain = self._discretized()
+        decay = decay * _fading(trained)
         drive = complex_product(gain, upcast(self.to_state(x)))
         states, carry = self._scan(complex_product, decay, drive, is_first, carry, every_step)
         read = F.gelu(self.from_state(states.to(x.dtype)) + self.skip * x)

@@ -56,15 +56,22 @@ class SpaceTimeTransformer(Composite):
             "soft_cap": None if soft_cap is None else float(soft_cap),
         }
 
+    def initial(self, *lead: int) -> Carry:
+        """The carry before an episode's first frame. The last of `lead` is the number of tokens."""
+        blocks = (block for block in self.blocks if isinstance(block, TransformerBlock))
+        return tuple(x for block in blocks for x in block.initial(*lead))
+
     def forward(
         self,
         x: Tensor,
         is_first: Tensor | None = None,
         carry: Carry | None = None,
         *,
+        every_step: bool = False,
         mask: Tensor | None = None,
+        trained: Tensor | None = None,
     ) -> tuple[Tensor, Carry]:
-        """`is_first` is `(*B, T)`, and `mask` tells the tokens that each sees in its frame."""
+        """As `Attention.forward`; `mask` tells the tokens that each sees in its frame."""
         check_width(self, x, self.input_dim)
         if x.dim() < 3 or 0 in x.shape[-3:]:
             raise ValueError(
@@ -83,7 +90,10 @@ class SpaceTimeTransformer(Composite):
                 x, _ = block(x, mask=mask)
             else:
                 before = None if carry is None else carry[len(after) : len(after) + 3]
-                x, cache = block(x.transpose(-3, -2), reset, before)
+                slots = x.transpose(-3, -2)
+                x, cache = block(slots, reset, before, every_step=every_step, trained=trained)
+                if every_step:
+                    cache = tuple(z.transpose(x.dim() - 3, x.dim() - 2) for z in cache)
                 x, after = x.transpose(-3, -2), after + cache
         return self.norm(x), after
 

@@ -77,10 +77,17 @@ class TransformerBlock(Composite):
         *,
         every_step: bool = False,
         mask: Tensor | None = None,
+        trained: Tensor | None = None,
     ) -> tuple[Tensor, Carry]:
         check_sequence(self, x, self.input_dim)
-        normed = self.attention_norm(x)
-        mixed, carry = self.attention(normed, is_first, carry, every_step=every_step, mask=mask)
+        mixed, carry = self.attention(
+            self.attention_norm(x),
+            is_first,
+            carry,
+            every_step=every_step,
+            mask=mask,
+            trained=trained,
+        )
         x = x + mixed
         return x + self.mlp(self.mlp_norm(x)), carry
 

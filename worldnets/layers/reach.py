@@ -1,0 +1,42 @@
+"""How far back a sequence model may look, given the sequences that it has trained on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+UNLIMITED = 2**31
+
+
+class TrainedLength(nn.Module):
+    """The longest sequence that a loss was computed on, in training mode and with gradients.
+
+    Models train on short windows and then act for whole episodes. A layer that then looked further
+    back would meet distances and sums that it has never seen.
+
+    Attributes:
+        steps: That length, as a buffer. It is 0 before training, which sets no limit.
+    """
+
+    steps: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+
+    def reset_parameters(self) -> None:
+        self.steps.zero_()
+
+    def note(self, length: int) -> None:
+        """Count a loss on sequences of `length` steps."""
+        if self.training and torch.is_grad_enabled():
+            self.steps.clamp_(min=length)
+
+    def forward(self) -> Tensor:
+        """The limit, as a scalar on the device."""
+        return torch.where(self.steps > 0, self.steps, UNLIMITED)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Weights that were stored without a length go on computing what they did.
+        state_dict.setdefault(f"{prefix}steps", torch.tensor(UNLIMITED))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
