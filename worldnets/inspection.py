@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchinfo.layer_info import LayerInfo
 
 from worldnets import _tree
+from worldnets._containers import plain
 from worldnets.layers.base import evaluating, example_inputs, keeping_random_state
 
 Size = Sequence[int]
@@ -42,7 +43,7 @@ def summary(
     if input_size is not None:
         if inputs:
             raise ValueError("Give `inputs` or `input_size`, not both.")
-        inputs = _blank_inputs(model, input_size, options.pop("dtypes", None))
+        inputs = _blank_inputs(model, plain(input_size), options.pop("dtypes", None))
     inputs = inputs or example_inputs(model)
     options.setdefault("row_settings", ("var_names", "hide_recursive_layers"))
     options.setdefault("verbose", 0)

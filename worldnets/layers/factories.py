@@ -8,8 +8,10 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
+from worldnets._containers import plain
 from worldnets.layers.norm import ChannelLayerNorm, ChannelRMSNorm, LayerNorm, LayerNormChannelLast
 from worldnets.layers.norm import RMSNorm as DreamerRMSNorm
 
@@ -33,18 +35,21 @@ def _split_args(args: object, name: str) -> tuple[tuple[object, ...], dict[str, 
     if args is None:
         return (), {}
     if isinstance(args, Mapping):
-        return (), dict(args)
+        return (), plain(args)
     if not isinstance(args, tuple):
         raise ValueError(
             f"`{name}` must be None, a tuple (positional) or a dict (keywords) for each layer; "
             f"got {type(args).__name__} {args!r}."
         )
-    if any(isinstance(a, dict) for a in args) and all(isinstance(a, dict | None) for a in args):
+    positional = plain(args)
+    if any(isinstance(a, dict) for a in positional) and all(
+        isinstance(a, dict | None) for a in positional
+    ):
         raise ValueError(
             f"`{name}` is a tuple of dicts, {args!r}, but a tuple is passed as positional "
             "arguments. Use one dict for keywords, or a list with one dict per layer."
         )
-    return args, {}
+    return positional, {}
 
 
 def _create(layer_type: object, args: object, names: tuple[str, str], *sizes: object) -> nn.Module:
@@ -107,6 +112,7 @@ def create_layer_with_args(layer_type: ModuleType, layer_args: ArgType) -> nn.Mo
 
 def per_layer(value: object, count: int, name: str, tuples_too: bool = False) -> list:
     """A list has one entry per layer; anything else is shared."""
+    value = value.tolist() if isinstance(value, np.ndarray | Tensor) else plain(value)
     if not isinstance(value, list | tuple) or (isinstance(value, tuple) and not tuples_too):
         return [value] * count
     if len(value) != count:
@@ -205,7 +211,7 @@ def chain_miniblocks(
 
 def _warn_of_unused(*extras: tuple[ModuleTypes, ArgsType]) -> None:
     for (kind, args), names in zip(extras, _EXTRAS, strict=True):
-        if kind is None and args and not (isinstance(args, list) and not any(args)):
+        if kind is None and args and not (isinstance(plain(args), list) and not any(args)):
             warnings.warn(
                 f"`{names[1]}` is ignored, because `{names[0]}` is None. Pass the class too.",
                 stacklevel=3,

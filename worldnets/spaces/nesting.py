@@ -1,6 +1,6 @@
 """What counts as a branch in a space, and in its JSON form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from worldnets import _tree
 
@@ -9,7 +9,10 @@ def space_children(path: _tree.Path, space: object) -> _tree.Branch | None:
     """The parts of a Gymnasium Dict or Tuple, or of a plain one."""
     if type(space).__name__ == "OneOf":  # has `spaces` too, but holds one at a time
         return None
-    return _tree.containers(path, getattr(space, "spaces", space))
+    parts = getattr(space, "spaces", space)
+    if isinstance(parts, Sequence) and not isinstance(parts, str | bytes):
+        return tuple(parts)
+    return parts if isinstance(parts, Mapping) else None
 
 
 def json_children(path: _tree.Path, node: object) -> _tree.Branch | None:

@@ -83,7 +83,7 @@ class LaProp(torch.optim.Optimizer):
             raise ValueError(f"`clip` must be positive, or None for none; got {options['clip']}.")
         if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
             raise ValueError(f"`betas` must be two numbers in [0, 1), got {options['betas']}.")
-        super().add_param_group(param_group)
+        super().add_param_group({**param_group, "betas": tuple(options["betas"])})
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """As torch's, but it copies the moments, and keeps them float32 for 16-bit weights."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from worldnets._containers import plain
 from worldnets._private import each
 from worldnets._tensors import Array, is_on_host
 from worldnets.functional import upcast
@@ -178,6 +179,7 @@ class ValueNorm(_Statistics):
             raise ValueError(f"`beta` must be at least 0 and below 1, got {beta}.")
         if norm_axes < 0:
             raise ValueError(f"`norm_axes` counts axes, so it cannot be {norm_axes}.")
+        input_shape = plain(input_shape)
         self.input_shape, self.norm_axes, self.beta = input_shape, norm_axes, beta
         self.per_element_update, self.epsilon = per_element_update, epsilon
         shapes = {"running_mean": input_shape, "running_mean_sq": input_shape}
