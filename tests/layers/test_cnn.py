@@ -161,3 +161,12 @@ def test_the_mirror_of_a_nature_cnn_reaches_every_pixel(features, size):
     assert y.shape == x.shape and y.std((0, 1)).min() > 0
     with pytest.raises(ValueError, match="shape of one input"):
         wn.DeCNN.mirror(wn.CNN(1, [2], kernel_size=3))
+
+
+@pytest.mark.parametrize("kind", [wn.CNN, wn.DeCNN])
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"layer_args": [(3,), {"bias": False}]}])
+def test_a_missing_kernel_size_is_named(kind, options):
+    with pytest.raises(TypeError, match="Pass kernel_size=3") as caught:
+        kind(3, [16, 32], **options)
+    assert "layer_args" not in str(caught.value)
+    assert kind(3, [16, 32], wn.PooledConv2d).output_shape((3, 8, 8)) == (32, 2, 2)

@@ -111,6 +111,10 @@ def test_arguments_without_their_class_give_a_warning(name):
 
 
 @pytest.mark.parametrize("norm", [wn.LayerNorm, nn.LayerNorm, wn.RMSNorm, wn.LayerNormChannelLast])
-def test_a_norm_over_one_channel_gives_a_warning(norm):
+def test_a_norm_over_one_channel_gives_a_warning_and_is_refused_on_the_output(norm):
     with pytest.warns(UserWarning, match="over one channel"):
-        wn.DeCNN(4, [2, 1], kernel_size=3, norm_layer=norm)
+        wn.DeCNN(4, [1, 2], kernel_size=3, norm_layer=norm)
+        with pytest.raises(ValueError, match="would erase it"):
+            wn.DeCNN(4, [2, 1], kernel_size=3, norm_layer=norm)
+    gray = wn.DeCNN(4, [2, 1], kernel_size=3, norm_layer=[norm, None], activation=None)
+    assert gray(torch.randn(4, 3, 3)).std() > 0.01

@@ -1,6 +1,8 @@
 """Convolutional stacks that take any leading dimensions."""
 
 import functools
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -83,6 +85,28 @@ def _with_geometry(layer_args: ArgsType, geometry: Mapping[str, Sides], count: i
     return merged
 
 
+def _require_kernel_sizes(cnn_layer: ModuleTypes, layer_args: ArgsType, count: int) -> None:
+    layers = per_layer(cnn_layer, count, "cnn_layer", tuples_too=True)
+    for layer, args in zip(layers, per_layer(layer_args, count, "layer_args"), strict=True):
+        if not callable(layer) or not isinstance(args, Mapping | None):
+            continue
+        size = inspect.signature(layer).parameters.get("kernel_size")
+        if size and size.default is size.empty and "kernel_size" not in (args or {}):
+            raise TypeError(
+                "A convolution needs its `kernel_size`. Pass kernel_size=3 for all layers, or a "
+                "list with one size for each."
+            )
+
+
+def _refuse_constant_output(layers: nn.Sequential) -> None:
+    last_block = itertools.takewhile(lambda layer: not spatial_rank(layer), reversed(layers))
+    if any(getattr(layer, "normalized_shape", None) == (1,) for layer in last_block):
+        raise ValueError(
+            "The output has one channel, and a norm over one channel would erase it. Leave the "
+            "last layer without: norm_layer=[wn.LayerNorm, ..., None]."
+        )
+
+
 class _ConvStack(FastModule):
     """What `CNN` and `DeCNN` share."""
 
@@ -101,7 +125,9 @@ class _ConvStack(FastModule):
             raise ValueError("`hidden_channels` is empty; give the channels of at least one layer.")
         channels = [as_size(input_channels, "input_channels"), *hidden]
         layer_args = _with_geometry(layer_args, geometry, len(hidden))
+        _require_kernel_sizes(cnn_layer, layer_args, len(hidden))
         self._model = nn.Sequential(*chain_miniblocks(channels, (cnn_layer, layer_args), *extras))
+        _refuse_constant_output(self._model)
         self._input_channels, self._output_dim = channels[0], channels[-1]
         self._rank = spatial_rank(self._model[0])
 
