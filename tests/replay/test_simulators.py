@@ -150,9 +150,9 @@ def test_minigrid_is_recorded_without_its_text_and_its_codes_are_noticed():
     obs, _ = recorder.reset(seed=0)
     assert list(recorder.obs) == ["direction", "image"]
 
-    with pytest.warns(UserWarning, match="obs/image is taken for pixels") as caught:
+    with pytest.raises(ValueError, match="obs/image looks like codes") as caught:
         Recorder(env, SequenceReplay(space, env.action_space, 9)).reset(seed=0)
-    advice = eval(re.search("overrides=({.*})", str(caught[0].message))[1], {"wn": wn})
+    advice = eval(re.search("overrides=({.*})", str(caught.value))[1], {"wn": wn})
     replay = SequenceReplay(Schema(space, overrides=advice), env.action_space, 9)
     recorder = Recorder(env, replay)
     recorder.reset(seed=0)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -64,11 +66,28 @@ def test_kinds(space, spec):
     assert infer(space) == spec
 
 
-@pytest.mark.parametrize("shape", [(1, 6, 2), (1, 9, 2), (12, 3, 1)], ids=str)
-def test_a_thin_float_array_stays_an_image_but_with_a_warning(shape):
-    space = {"joints": spaces.Box(-1, 1, shape)}
-    with pytest.warns(UserWarning, match="obs/joints.*overrides={'joints': wn.spaces.Vector"):
-        assert isinstance(Schema(space).leaves["joints"], Image)
+@pytest.mark.parametrize(
+    ("shape", "low"),
+    [((1, 6, 2), -1), ((12, 3, 1), -1), ((49, 512), 0)]
+    + [(shape, -np.inf) for shape in [(16, 384), (256, 384), (256, 256), (4, 16, 384)]],
+    ids=str,
+)
+def test_floats_that_may_be_tokens_or_joints_are_refused_until_stated(shape, low):
+    space = {"x": spaces.Box(low, np.inf, shape)}
+    with pytest.raises(ValueError, match="obs/x.*overrides={'x': wn.spaces.Vector") as caught:
+        Schema(space)
+    advised = re.findall(r"wn\.spaces\.(\w+\(\(.*?\).*?\))", str(caught.value))
+    vector, image = (Schema(space, overrides={"x": eval(spec)}).leaves["x"] for spec in advised)
+    assert vector == Vector(shape) and (image.shape, image.dtype) == (shape, "float32")
+
+
+@pytest.mark.parametrize(
+    ("shape", "low"),
+    [((48, 64), 0), ((480, 640), -1), ((84, 84), -np.inf), ((3, 120, 160), -np.inf)],
+    ids=str,
+)
+def test_depth_and_standardised_frames_are_pictures(shape, low):
+    assert infer(spaces.Box(low, np.inf, shape)).size == shape[-2:]
 
 
 def test_actions_are_never_images():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from worldnets.spaces import Discrete, Image, Vector
+from worldnets.spaces import Discrete, Image, Schema, Vector
 
 
 @pytest.mark.parametrize(
@@ -20,11 +20,19 @@ def test_an_images_layout_gives_its_size_and_channels(shape, layout, found, chan
     assert (spec.dtype, spec.layout, spec.size, spec.channels) == ("uint8", found, (6, 7), channels)
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_image_that_looks_channels_first_warns_unless_its_layout_is_stated():
-    with pytest.warns(UserWarning, match="layout='CHW'"):
-        assert Image((3, 64, 64)).channels == 64
-    assert Image((3, 64, 64), layout="HWC").channels == 64
+@pytest.mark.parametrize(
+    ("shape", "layout", "channels"),
+    [((3, 64, 64), "CHW", 3), ((4, 1, 48, 64), "TCHW", 4), ((2, 8, 3), "HWC", 3)],
+)
+def test_few_channels_are_found_at_either_end(shape, layout, channels):
+    assert (Image(shape).layout, Image(shape).channels) == (layout, channels)
+
+
+def test_many_leading_channels_need_a_layout_and_a_stated_one_is_believed():
+    with pytest.raises(ValueError, match="12 channels or 64. Pass layout='CHW'"):
+        Image((12, 64, 64))
+    stored = Schema(Image((3, 64, 64), layout="HWC")).to_json()
+    assert Schema.from_json(stored).leaves[""].channels == 64
 
 
 def test_specs_compare_by_value_however_they_are_spelt():

@@ -14,7 +14,7 @@ from worldnets.replay.reading.survey import Survey, find_episodes
 from worldnets.replay.ring import Ring
 from worldnets.replay.samplers import OnlineQueue, Priorities
 from worldnets.spaces import Schema
-from worldnets.spaces.hints import warn_of_codes
+from worldnets.spaces.codes import refuse_codes
 from worldnets.spaces.specs import Spec
 
 
@@ -33,7 +33,6 @@ class RowStore:
     # Defaults on the class, which a replay that the first release pickled falls back on.
     _queue: OnlineQueue | None = None
     _priorities: Priorities | None = None
-    _is_untouched = True
 
     def __init__(
         self,
@@ -197,11 +196,9 @@ class RowStore:
     def _append(self, lanes: np.ndarray, rows: Rows, count: int = 1) -> None:
         """Store checked rows: `count` per lane, at most a lane's size, one lane after another."""
         ring = self._ring
-        if self._is_untouched and len(lanes):
-            self._is_untouched = False
-            for key, spec in self.obs_space.leaves.items():
-                label = self.obs_space.label(key)
-                warn_of_codes(key, label, spec, rows[label])
+        for key, spec in self.obs_space.leaves.items():
+            label = self.obs_space.label(key)
+            refuse_codes(key, label, spec, rows[label])
         with ring.lock:
             steps = ring.stop[lanes, None] + np.arange(count)
             ring.write(lanes, steps, rows)

@@ -1,12 +1,12 @@
 """Decide how a Gymnasium leaf space is treated. Gymnasium itself is never imported."""
 
-import warnings
 from typing import Protocol, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
 
-from worldnets.spaces.specs import Discrete, Image, Spec, Vector
+from worldnets.spaces.codes import doubted
+from worldnets.spaces.specs import LAYOUTS, Discrete, Image, Spec, Vector, evident_layout
 
 
 class Box(Protocol):
@@ -48,15 +48,7 @@ def infer_spec(space: object, key: str, label: str, images: bool) -> Spec:
     if 0 in shape:
         raise ValueError(f"{label} has the empty shape {shape}; leave this key out.")
     if images and _is_image(shape, dtype):
-        high = max(1, int(np.max(space.high))) if dtype == np.uint8 else 255
-        image = Image(shape, dtype, _layout(shape, dtype, key, label), high=high)
-        if dtype.kind == "f" and min(image.size) <= 4:  # it stays an image for stored weights
-            warnings.warn(
-                f"{label} of shape {shape} is taken for a picture of {image.size} pixels. If it is "
-                f"not one, {_advice(key, f'wn.spaces.Vector({shape})')}.",
-                stacklevel=2,
-            )
-        return image
+        return _image(space, key, label)
     if dtype.kind == "b":
         return Discrete(2, shape=shape, dtype=bool)
     return Vector(shape, dtype, low=space.low, high=space.high)
@@ -74,22 +66,30 @@ def _is_image(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return len(shape) in (3, 4)
 
 
-def _layout(shape: tuple[int, ...], dtype: np.dtype, key: str, label: str) -> str:
-    if len(shape) == 2:
-        return "HW"
-    stack = "T" * (len(shape) - 3)
-    first, middle, last = shape[-3:]
+def _image(box: Box, key: str, label: str) -> Image:
+    shape, dtype = tuple(box.shape), np.dtype(box.dtype)
+    layout, layouts = evident_layout(shape), LAYOUTS[len(shape)]
+    stated = f"wn.spaces.Image({shape}, {dtype.name!r}, layout={layout or layouts[0]!r})"
+    vector = f"wn.spaces.Vector({shape})"
+    if layout is None:
+        raise ValueError(
+            f"{label} has shape {shape}, which could be {' or '.join(layouts)}. State the layout: "
+            f"{_advice(key, stated)}. If it is not a picture, use {vector}."
+        )
+    if dtype == np.uint8:
+        return doubted(Image(shape, dtype, layout, high=max(1, int(np.max(box.high)))))
+    image = Image(shape, dtype, layout)
+    if dtype.kind == "f" and _may_be_vectors(image, np.min(box.low)):
+        raise ValueError(
+            f"{label} holds floats of shape {shape}, which could be a picture or a set of vectors, "
+            f"such as tokens. For vectors, {_advice(key, vector)}. For a picture, use {stated}."
+        )
+    return image
 
-    def narrow(side: int, other: int) -> bool:
-        return side < other and side <= max(4, min(middle, other) // 2)
 
-    if first != last:
-        if first == middle > 4 or (narrow(last, first) and middle != last):
-            return stack + "HWC"
-        if last == middle > 4 or (narrow(first, last) and middle != first):
-            return stack + "CHW"
-    spec = f"wn.spaces.Image({shape}, {dtype.name!r}, layout={stack + 'HWC'!r})"
-    raise ValueError(
-        f"{label} has shape {shape}, which could be {stack}HWC or {stack}CHW. State the layout: "
-        f"{_advice(key, spec)}. If it is not a picture, use wn.spaces.Vector({shape})."
-    )
+def _may_be_vectors(image: Image, low: float) -> bool:
+    """Features make thin, long or wide arrays, and are signed, unlike depths and intensities."""
+    short, long = sorted(image.size)
+    if image.layout != "HW":
+        return short <= 4 or long > 4 * short
+    return long > 2 * short or (low < -1 and image.shape[-1] >= 128)

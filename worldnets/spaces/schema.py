@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worldnets import _tree
 from worldnets.spaces import nesting
+from worldnets.spaces.codes import refuse_codes
 from worldnets.spaces.infer import infer_spec
 from worldnets.spaces.specs import Discrete, Image, Spec, Vector
 from worldnets.spaces.values import Device, as_tensor, check_value, common_lead, torch_dtype
@@ -200,9 +201,11 @@ class Schema:
         """Flatten, convert and check `value`; return its leaves and their leading dimensions."""
         leaves, leads = {}, {}
         for key, leaf in self.flatten(value).items():
-            label = self.label(key)
-            leaves[key] = as_tensor(leaf, device, label)
-            leads[label] = check_value(self.leaves[key], leaves[key], label)
+            label, spec = self.label(key), self.leaves[key]
+            given = as_tensor(leaf, None, label)
+            leads[label] = check_value(spec, given, label)
+            refuse_codes(key, label, spec, given)
+            leaves[key] = as_tensor(given, device)
         return leaves, common_lead(leads)
 
     def example(self, *lead: int, device: Device = None) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +55,35 @@ def _per_element(value: npt.ArrayLike, shape: tuple[int, ...], name: str) -> tup
     return tuple(array.ravel().tolist())
 
 
+def evident_layout(shape: tuple[int, ...]) -> str | None:
+    """The layout that the sides of an image of 2 to 4 axes give away, if they do."""
+    if len(shape) == 2:
+        return "HW"
+    (channels_last, channels_first), (first, middle, last) = LAYOUTS[len(shape)], shape[-3:]
+
+    def narrow(side: int, other: int) -> bool:
+        return side < other and side <= max(4, min(middle, other) // 2)
+
+    if first != last:
+        if first == middle > 4 or (narrow(last, first) and middle != last):
+            return channels_last
+        if last == middle > 4 or (narrow(first, last) and middle != first):
+            return channels_first
+    return None
+
+
+def _default_layout(shape: tuple[int, ...]) -> str:
+    usual, *others = LAYOUTS[len(shape)]
+    if others and shape[-3] <= 4 < min(shape[-2:]):
+        return others[0]
+    if shape[-1] > 4 and evident_layout(shape) in others:
+        raise ValueError(
+            f"Image({shape}) could have {shape[-3]} channels or {shape[-1]}. Pass "
+            f"layout={others[0]!r} or layout={usual!r}."
+        )
+    return usual
+
+
 def _choice(symlog: object) -> bool | None:
     if symlog is not None and not isinstance(symlog, bool):
         raise ValueError(f"`symlog` must be True, False or None, got {symlog!r}.")
@@ -76,7 +104,7 @@ class Image:
         dtype: uint8 is divided by `high`, bool is a Bernoulli variable per cell, and any other
             number (depth, say) keeps its units, up to `symlog`.
         layout: "HW", "HWC", "CHW", or for a stack of frames "THWC" or "TCHW". By default the
-            channels are last.
+            channels are last, unless the shape is one like `(3, 64, 64)`.
         high: The largest uint8 value.
         symlog: Whether values other than uint8 and bool go through symlog. None follows the model.
     """
@@ -86,6 +114,7 @@ class Image:
     layout: str
     high: int
     symlog: bool | None
+    _may_be_codes = False  # see codes.py; not a field, so neither compared nor saved
 
     def __init__(
         self,
@@ -106,13 +135,7 @@ class Image:
             )
         if not 1 <= high <= 255:
             raise ValueError(f"`high` is the largest uint8 value, from 1 to 255; got {high}.")
-        if layout is None and len(shape) > 2 and shape[-3] <= 4 < min(shape[-2:]):
-            warnings.warn(
-                f"Image({shape}) is read as {layouts[0]}, with {shape[-1]} channels. If the "
-                f"channels come first, pass layout={layouts[1]!r}.",
-                stacklevel=2,
-            )
-        dtype, layout = _dtype(dtype, "biuf", "a numeric or bool"), layout or layouts[0]
+        dtype, layout = _dtype(dtype, "biuf", "a numeric or bool"), layout or _default_layout(shape)
         symlog = _choice(symlog)
         _assign(self, shape=shape, dtype=dtype, layout=layout, high=int(high), symlog=symlog)
 
