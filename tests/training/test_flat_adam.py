@@ -94,3 +94,11 @@ def test_an_mpi_style_communicator_syncs_averages_checks_and_pools(dtype):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, (0, 1))) == [pytest.approx((4, 2, 100, 7))] * 2
+
+
+def test_steps_too_small_for_16_bits_add_up():
+    weight = torch.ones(1, dtype=torch.bfloat16)
+    optimizer = FlatAdam([weight])
+    for _ in range(64):
+        optimizer.update(torch.ones(1), 2**-13)
+    assert weight.item() == 1 - 64 * 2**-13

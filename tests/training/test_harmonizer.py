@@ -45,9 +45,18 @@ def test_extreme_scales_stay_finite(s, dtype):
     assert harmonizer.harmony_s.grad.item() == pytest.approx(slope, rel=1e-3)
 
 
-def test_a_negative_loss_has_no_optimum_as_the_docstring_warns():
-    assert at(-20)(torch.tensor(-1.0)) < at(-10)(torch.tensor(-1.0)) < at(0)(torch.tensor(-1.0))
-    assert "must not be negative" in Harmonizer.__doc__
+@pytest.mark.parametrize("names", [None, ["a"]])
+def test_a_negative_loss_gets_the_scale_of_its_magnitude(names):
+    harmonizer, loss = Harmonizer(names=names), torch.tensor(-1.0, requires_grad=True)
+    optimizer = torch.optim.SGD([{"params": harmonizer.parameters()}], 0.5)
+    for _ in range(40):
+        loss.grad = harmonizer.harmony_s.grad = None
+        total = harmonizer({"a": loss} if names else loss)
+        total.backward()
+        optimizer.step()
+    scale = (1 + math.sqrt(5)) / 2
+    assert total.item() == pytest.approx(-1 / scale + math.log(1 + scale), abs=1e-4)
+    assert loss.grad.item() == pytest.approx(1 / scale, abs=1e-4)
 
 
 def test_it_weights_a_world_models_losses():

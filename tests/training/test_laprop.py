@@ -123,3 +123,22 @@ def test_without_torchs_batched_operators_the_steps_are_the_same(official, monke
     for name in [name for name in dir(torch) if name.startswith("_foreach_")]:
         monkeypatch.delattr(torch, name)
     test_five_steps_equal_the_official_ones(official)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_steps_too_small_for_16_bits_add_up(dtype):
+    weight = nn.Parameter(torch.ones(1, dtype=dtype))
+    weight.grad, optimizer = torch.ones_like(weight), LaProp([weight], lr=2**-13, warmup=0)
+    for _ in range(64):
+        optimizer.step()
+    assert weight.item() == 1 - 64 * 2**-13
+
+
+def test_the_count_of_skipped_steps_is_part_of_the_state():
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad, optimizer, restored = torch.tensor([torch.nan]), LaProp([weight]), LaProp([weight])
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step()
+        restored.load_state_dict(optimizer.state_dict())
+        restored.step()
+    assert (optimizer.skipped, restored.skipped) == (1, 2)

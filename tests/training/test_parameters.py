@@ -73,9 +73,15 @@ def test_polyak_handles_infinities_and_shared_tensors():
     assert target == 2
 
 
-def test_polyak_warns_when_rounding_would_stall_the_target():
-    with pytest.warns(UserWarning, match="float32"):
-        polyak_update([torch.zeros(1)], [torch.ones(1, dtype=torch.bfloat16)], 0.001)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_polyak_refuses_a_target_that_rounding_would_stall(dtype):
+    sources, targets = [torch.tensor(1.1)] * 2, [torch.tensor(1.0), torch.tensor(1.0, dtype=dtype)]
+    with pytest.raises(ValueError, match="Keep the target in float32"):
+        polyak_update(sources, targets, 0.02)
+    assert targets == [1, 1]
+    for _ in range(10):
+        polyak_update(sources, targets, 0.5)
+    assert targets[1].item() == pytest.approx(1.1, abs=1.5 * torch.finfo(dtype).eps)
 
 
 def test_frozen_restores_each_flag_after_nesting_and_errors():

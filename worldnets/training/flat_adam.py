@@ -1,5 +1,6 @@
 """Adam on one flat gradient that is averaged over processes."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from worldnets.spaces.values import as_tensor
 from worldnets.training.flat import assign_parameters, flatten_parameters, unflatten
 from worldnets.training.parameters import Tensors, tensor_list
 from worldnets.training.ranks import Ranks
+from worldnets.training.rounding import is_16_bit, subtract_with_remainder
 
 _CHECK_EVERY = 100
 
@@ -88,7 +90,15 @@ class FlatAdam:
         rate = float(stepsize) * math.sqrt(1 - self.beta2**self.t) / (1 - self.beta1**self.t)
         steps = unflatten(self.m / (self.v.sqrt() + self.epsilon), self.parameters)
         for weight, step in zip(self.parameters, steps, strict=True):
-            weight.sub_(step.to(weight.device), alpha=rate)
+            step = step.to(weight.device)
+            if is_16_bit(weight):
+                subtract_with_remainder(weight, rate * step, self._remainders[weight])
+            else:
+                weight.sub_(step, alpha=rate)
+
+    @functools.cached_property
+    def _remainders(self) -> dict[Tensor, Tensor]:
+        return {x: upcast(torch.zeros_like(x)) for x in self.parameters if is_16_bit(x)}
 
     def _own_and_first(self, ranks: Ranks) -> tuple[Tensor, Tensor]:
         own = upcast(flatten_parameters(self.parameters))

@@ -13,7 +13,7 @@ from worldnets.spaces.values import Device
 class Harmonizer(nn.Module):
     """Weights a loss by a learnt scale s: `loss * exp(-s) + log(1 + exp(s))`.
 
-    Losses must not be negative, or s falls without bound. Give `parameters()` to the optimiser.
+    The scale follows the loss's magnitude, whatever its sign. Give `parameters()` to the optimiser.
 
     Args:
         device: Of the parameter.
@@ -68,7 +68,8 @@ class Harmonizer(nn.Module):
 
     def _weigh(self, loss: Tensor, regularize: bool) -> Tensor:
         s = upcast(self.harmony_s)
-        weighted = upcast(loss) * torch.exp(-s)
+        # A negative loss would pull s down without bound, so its pull is reversed.
+        weighted = upcast(loss) * torch.exp(-torch.where(loss < 0, 2 * s.detach() - s, s))
         return weighted + F.softplus(s) if regularize else weighted
 
     def extra_repr(self) -> str:

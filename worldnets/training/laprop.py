@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from worldnets._private import each
 from worldnets._tensors import is_on_host
 from worldnets.functional import upcast
+from worldnets.training.rounding import is_16_bit, subtract_with_remainder
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,7 +22,8 @@ class LaProp(torch.optim.Optimizer):
     """Adaptive gradient clipping, then LaProp, with a linear warm-up. Defaults are DreamerV3's.
 
     LaProp divides the gradient by its running RMS *before* it applies momentum; Adam does so
-    after. `.grad` is left as it was, and the moments are at least float32.
+    after. `.grad` is left as it was, and the moments are at least float32. Steps too small
+    for a 16-bit weight add up until they move it.
 
     If any gradient is NaN or infinite, or its square overflows, the whole step is skipped. That is
     decided on the device, so the step never makes the host wait, and a CUDA graph can capture it.
@@ -39,7 +41,8 @@ class LaProp(torch.optim.Optimizer):
             one layer; each of those is then clipped on its own, as in the official code.
 
     Attributes:
-        skipped: A tensor that counts the skipped steps. On a CPU, each also gives a warning.
+        skipped: A tensor that counts the skipped steps, and is in the `state_dict`. On a CPU,
+            each also gives a warning.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))
     >>> weight.grad = torch.tensor([5.0, -0.01])
@@ -85,15 +88,19 @@ class LaProp(torch.optim.Optimizer):
             raise ValueError(f"`betas` must be two numbers in [0, 1), got {options['betas']}.")
         super().add_param_group({**param_group, "betas": tuple(options["betas"])})
 
+    def state_dict(self) -> StateDict:
+        """As torch's, with the count of skipped steps."""
+        return {**super().state_dict(), "skipped": self.skipped.clone()}
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """As torch's, but it copies the moments, and keeps them float32 for 16-bit weights."""
         super().load_state_dict(state_dict)
+        self.skipped = torch.tensor(int(state_dict.get("skipped", 0)))
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for key, weight in zip(saved["params"], group["params"], strict=True):
-                for name in _MOMENTS if state_dict["state"].get(key) else ():
-                    self.state[weight][name] = _new_moment(weight).copy_(
-                        state_dict["state"][key][name]
-                    )
+                own = state_dict["state"].get(key, {})
+                for name in own.keys() & {*_MOMENTS, "remainder"}:
+                    self.state[weight][name] = _new_moment(weight).copy_(own[name])
 
     def __getstate__(self) -> StateDict:
         own = {"skipped": self.skipped, "_head_widths": self._head_widths}
@@ -173,6 +180,8 @@ class LaProp(torch.optim.Optimizer):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.int64, device=weight.device)
                 state.update({name: _new_moment(weight) for name in _MOMENTS})
+            if is_16_bit(weight) and "remainder" not in state:
+                state["remainder"] = _new_moment(weight)
         counts, momenta, squares = ([s[name] for s in states] for name in ("step", *_MOMENTS))
         done, (beta1, beta2) = torch.stack(counts).to(lengths.dtype), group["betas"]
         one = torch.ones_like(lengths[0])
@@ -199,7 +208,11 @@ class LaProp(torch.optim.Optimizer):
         rate = group["lr"] * ((done / group["warmup"]).clamp(max=1) if group["warmup"] else one)
         each("copy_", grads, momenta)
         _scale(grads, torch.where(finite, rate / _debiasing(beta1, done + 1), 0))
-        each("sub_", weights, grads)
+        if is_16_bit(weights[0]):
+            for weight, step, state in zip(weights, grads, states, strict=True):
+                subtract_with_remainder(weight, step, state["remainder"])
+        else:
+            each("sub_", weights, grads)
         each("add_", counts, [finite.long()] * len(counts))
 
 

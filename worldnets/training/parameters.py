@@ -1,6 +1,5 @@
 """Selecting, freezing and tracking parameters."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from worldnets._private import each
 from worldnets._tensors import has_own_memory
+from worldnets.training.rounding import is_16_bit
 
 Item = TypeVar("Item")
 Tensors = nn.Module | Tensor | Iterable[Tensor]
@@ -83,7 +83,8 @@ def _place(x: Tensor) -> Hashable:
 def polyak_update(params: Tensors, target_params: Tensors, tau: float) -> None:
     """In place, target = (1 - tau) target + tau source. Integer and bool tensors are copied.
 
-    Takes two iterables of tensors, or two modules, whose buffers are then included.
+    Takes two iterables of tensors, or two modules, whose buffers are then included. A 16-bit
+    target is refused below a `tau` of 0.5, since rounding would stall it.
 
     >>> source, target = torch.ones(2), torch.zeros(2)
     >>> polyak_update([source], [target], 0.25)
@@ -120,12 +121,10 @@ def polyak_update(params: Tensors, target_params: Tensors, tau: float) -> None:
         values.append(source.to(target))
     if tau == 0:
         return
-    for dtype in {target.dtype for target in blended[0]} & {torch.float16, torch.bfloat16}:
-        if tau < 16 * torch.finfo(dtype).eps:  # the target would stall over 1.5% from the source
-            warnings.warn(
-                f"With tau={tau}, rounding to {dtype} loses much of each update. Keep the target "
-                "network in float32.",
-                stacklevel=3,
-            )
+    if tau < 0.5 and any(map(is_16_bit, blended[0])):  # it would stall over a rounding step short
+        raise ValueError(
+            f"With tau={tau}, a 16-bit target rounds each update away and stops following. Keep "
+            "the target in float32, and compute in 16 bits under torch.autocast."
+        )
     each("lerp_", *blended, float(tau))
     each("copy_", *copied)
