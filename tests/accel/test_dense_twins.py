@@ -1,5 +1,7 @@
 """The native stack of dense layers and the native two-hot prediction, against the plain ones."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given
@@ -95,3 +97,10 @@ def test_a_prediction_splits_and_merges_with_plain_ones():
     fast = wn.accelerate(head()).predict(torch.randn(2, 64, 5))
     first, second = split(fast)
     assert_close(merge([first, TwoHot(second.logits)]).mean, fast.mean)
+
+
+def test_a_critics_nan_weight_shows_even_if_it_only_meets_zeros():
+    critic, codes = wn.Critic(256, units=8, layers=1), torch.eye(256)[torch.arange(600) % 8]
+    critic.value.mlp.model[0].weight.data[0, 200] = torch.nan
+    for net in wn.set_fast(critic, False), wn.accelerate(wn.set_fast(copy.deepcopy(critic))):
+        assert net.predict(codes).loss(torch.ones(600)).isnan().all()

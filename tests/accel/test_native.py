@@ -151,8 +151,19 @@ def test_the_product_skips_the_zeros_of_one_hot_rows(classes, n, dense_share):
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4, equal_nan=True)
 
 
-def test_a_weight_that_only_meets_zeros_is_never_read():
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [(8, 0), (511, 299)])
+def test_a_bad_weight_that_only_meets_zeros_spoils_its_column(bad, place):
     rows = 100 * torch.get_num_threads() + 300
-    codes, weight = torch.eye(256)[torch.arange(rows) % 8][None], torch.randn(1, 64, 256).mT
-    weight[:, 8:] = torch.nan
-    assert products.native_bmm(codes, weight).equal(weight[:, torch.arange(rows) % 8])
+    codes, weight = torch.eye(512)[torch.arange(rows) % 8][None], torch.randn(1, 300, 512).mT
+    weight[0][place] = bad
+    wanted = weight[:, torch.arange(rows) % 8]
+    wanted[..., place[1]] = torch.nan
+    torch.testing.assert_close(products.native_bmm(codes, weight), wanted, equal_nan=True)
+
+
+def test_a_compilers_path_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(build, "_load", lambda command: command)
+    monkeypatch.setenv("CXX", r'C:\tools\ccache.exe "C:\Program Files\g++.exe" -g')
+    wanted = [r"C:\tools\ccache.exe", r"C:\Program Files\g++.exe", "-g"]
+    assert build.library.__wrapped__()[:3] == wanted

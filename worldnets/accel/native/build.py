@@ -29,7 +29,8 @@ def library() -> ctypes.CDLL | None:
     compiler = os.environ.get("CXX") or "c++"
     tuning = _X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else []
     try:
-        return _load([*shlex.split(compiler), *_FLAGS, *tuning])
+        words = shlex.split(compiler.replace("\\", "\\\\"))  # Windows' paths hold backslashes
+        return _load([*words, *_FLAGS, *tuning])
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip()[:300]
     warnings.warn(

@@ -109,6 +109,15 @@ struct Nonzeros {
     return 8 * count <= depth;
   }
 
+  // 0 times an infinite or NaN weight is NaN, so a block that holds one must be read whole.
+  static bool may_skip(const float* panels, Index count, Index step, Index depth) {
+    int spoilt = 0;
+    for (; count; count--, panels += step)
+#pragma omp simd reduction(| : spoilt)
+      for (Index k = 0; k < depth * PANEL; k++) spoilt |= panels[k] * 0 != 0;
+    return !spoilt;
+  }
+
   Nonzeros(const float* x, Index depth) {
     int found = 0;
 #pragma GCC unroll 8
@@ -221,6 +230,7 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
       };
       // The packed block that follows: deeper in these panels, or else atop the next ones.
       const float* next = weights + (k0 + depth < k ? depth * PANEL : width * k - k0 * PANEL);
+      int may_skip = -1;  // found out when a row first has few nonzeros
       for (Index i = i0; i < i1; i += ROWS, next += lines * depth) {
         Index rows = std::min<Index>(ROWS, i1 - i), row = a_row, col = a_col;
         const float* x = left.at(g, i, k0);
@@ -229,7 +239,10 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
             for (Index r = 0; r < rows; r++) strip[d * ROWS + r] = x[r * a_row + d * a_col];
           x = strip, row = 1, col = ROWS;
         }
-        if (by_rows && col == 1 && Nonzeros::are_few(x, depth)) {
+        bool few = by_rows && col == 1 && Nonzeros::are_few(x, depth);
+        if (few && may_skip < 0)
+          may_skip = Nonzeros::may_skip(weights, blocks(cols, PANEL), step, depth);
+        if (few && may_skip) {
           for (Index r = 0; r < rows; r++, x += row) {
             for (Index d = 0; d < depth; d += LINE) __builtin_prefetch(x + ROWS * row + d, 0, 2);
             Nonzeros nonzeros(x, depth);
