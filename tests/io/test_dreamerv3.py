@@ -2,8 +2,6 @@ import functools
 import os
 import pickle
 import sys
-import warnings
-from collections import OrderedDict
 
 import gymnasium as gym
 import numpy as np
@@ -245,14 +243,9 @@ def test_cameras_are_decoded_in_the_environments_order(tmp_path):
     for name in ("dec/imgout/kernel", "dec/imgout/bias"):
         arrays[name] = arrays[name][..., [3, 0, 1, 2]]
     logdir = official.copy_run(tmp_path, arrays)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        stated = official.load(logdir, camera_order=["wrist", "image"])
-    official.assert_matches(stated.world_model)
-    space = OrderedDict(reversed(official.OBS_SPACE.items()))
-    with pytest.warns(UserWarning, match=r"Taking \['wrist', 'image'\].*camera_order"):
-        listed = load_dreamerv3(logdir, space, official.ACTION_SPACE)
-    official.assert_matches(listed.world_model)
+    official.assert_matches(official.load(logdir, camera_order=["wrist", "image"]).world_model)
+    with pytest.raises(ValueError, match=r"Pass camera_order=\['image', 'wrist'\], rearranged"):
+        load_dreamerv3(logdir, official.OBS_SPACE, official.ACTION_SPACE)
     with pytest.raises(ValueError, match=r"must list each of \['image', 'wrist'\] once"):
         official.load(camera_order=["image", "image"])
 

@@ -42,8 +42,8 @@ def load_dreamerv3(
         logdir: The folder with config.yaml and ckpt/.
         obs_space, action_space: The environment's spaces, which a run does not record, with the
             run's keys and image size. Integer Boxes become discrete, as they were in the run.
-        camera_order: With several image keys, the order in which the run's environment listed
-            them. By default their order in `obs_space`, with a warning.
+        camera_order: The order in which the run's environment listed its image keys. It is
+            required if there are several.
         device: Where the weights go.
     """
     logdir = user_path(logdir)

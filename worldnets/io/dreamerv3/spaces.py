@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -34,7 +33,7 @@ class Keys:
     Attributes:
         schema: The space, with each leaf treated the official way.
         heads: The official path of the output layer of each key that is not an image.
-        cameras: The image keys, in the order in which the space lists them.
+        cameras: The image keys.
     """
 
     def __init__(self, space: object, name: str, params: Mapping[str, np.ndarray]) -> None:
@@ -45,10 +44,9 @@ class Keys:
                 for key, child in children.items()
                 if not re.fullmatch(_BOOKKEEPING[name], str(key))
             }
-        listed = dict(listed_leaves(space))
-        boxes = {key: _box_spec(leaf, images) for key, leaf in listed.items() if is_box(leaf)}
+        boxes = {key: _box_spec(leaf, images) for key, leaf in listed_leaves(space) if is_box(leaf)}
         schema = Schema(space, name, overrides=boxes, images=images)
-        self.cameras = [key for key in listed if isinstance(schema.leaves[key], Image)]
+        self.cameras = [key for key, spec in schema.leaves.items() if isinstance(spec, Image)]
         vectors = [key for key in schema.leaves if key not in self.cameras]
 
         pattern = re.compile(rf"{_HEADS[name]}/(.+)/(logits|pred|mean)/bias")
@@ -131,11 +129,10 @@ def decoder_cameras(obs: Keys, camera_order: Sequence[str] | None) -> list[str]:
     """The order of the decoder's channels: the environment's, which the run does not record."""
     if camera_order is None:
         if len(obs.cameras) > 1:
-            warnings.warn(
-                f"A run does not record in which order its environment listed its cameras. Taking "
-                f"{obs.cameras} from `obs_space`; if that is wrong, decoded images are swapped. "
-                "Pass camera_order=[...] to state it.",
-                stacklevel=3,
+            raise ValueError(
+                "A run does not record in which order its environment listed its cameras, and a "
+                f"wrong one swaps the decoded images. Pass camera_order={obs.cameras}, rearranged "
+                "as in that environment's `obs_space`."
             )
         return obs.cameras
     if isinstance(camera_order, str) or sorted(camera_order) != sorted(obs.cameras):
