@@ -43,8 +43,19 @@ def test_a_world_models_table_has_its_parts_and_their_shapes():
     model = wn.WorldModel(OBS, Discrete(3), small("v3"))
     rows = {row.var_name: row for row in wn.summary(model).summary_list if row.depth == 1}
     assert set(rows) == {"encoder", "rssm", "decoder", "reward", "continuation"}
-    assert rows["encoder"].output_size == [1, 1, model.encoder.output_dim]
-    assert rows["reward"].output_size == [1, 1, 255]
+    assert rows["encoder"].output_size == [1, 16, model.encoder.output_dim]
+    assert rows["reward"].output_size == [1, 16, 255]
+
+
+def test_a_loss_over_several_steps_is_summarised():
+    class FiveStepsAhead(nn.Sequential):
+        def forward(self, context):
+            windows = context.embed.unfold(1, 6, 1)
+            return (super().forward(windows[..., 0]) - windows[..., 5]).square().mean()
+
+    objectives = {"ahead": FiveStepsAhead(nn.Linear(8, 8))}
+    model = wn.WorldModel(Vector(2), Discrete(3), small("v3"), objectives=objectives)
+    assert wn.summary(model).total_params == count(model)
 
 
 def test_mult_adds_of_dreamers_convolutions_on_both_paths():

@@ -1,16 +1,18 @@
 """torchinfo tables, with example inputs made for you."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torchinfo
 from torch import Tensor, nn
-from torchinfo.layer_info import LayerInfo
 
 from worldnets import _tree
 from worldnets._containers import plain
 from worldnets.layers.base import evaluating, example_inputs, keeping_random_state
+
+if TYPE_CHECKING:
+    from torchinfo import ModelStatistics
+    from torchinfo.layer_info import LayerInfo
 
 Size = Sequence[int]
 
@@ -20,12 +22,12 @@ def summary(
     *inputs: object,
     input_size: Size | Sequence[Size] | None = None,
     **options: Any,
-) -> torchinfo.ModelStatistics:
+) -> "ModelStatistics":
     """A torchinfo table of `model`, in which a recurrent layer has one row, not one per step.
 
     Args:
         model: Any module. Its weights and mode, and the random state, are left as they were.
-        inputs: Arguments for `model`. They are made for you, with batch and length 1, if it knows
+        inputs: Arguments for `model`. They are made for you, with a batch of 1, if it knows
             its input's shape, as a `WorldModel`, an `RSSM` or an `MLP` does. Otherwise, as for a
             `CNN`, leaving them out gives a table of parameters alone.
         input_size: In place of `inputs`, the shape of a float input, or a list of several.
@@ -38,6 +40,8 @@ def summary(
     >>> summary(CNN(3, [8], kernel_size=3), input_size=(3, 6, 6)).summary_list[0].output_size
     [8, 4, 4]
     """
+    import torchinfo
+
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module, got {type(model).__name__}; wrap it in one.")
     if input_size is not None:
@@ -74,7 +78,7 @@ def _blank_inputs(
     return tuple(like.new_zeros(size, dtype=dtype) for size, dtype in pairs)
 
 
-def _one_row_each(rows: list[LayerInfo]) -> list[LayerInfo]:
+def _one_row_each(rows: list["LayerInfo"]) -> list["LayerInfo"]:
     """Each module's first row, under its parent's.
 
     torchinfo lists calls in order, so it files the children of modules that take turns, as a core
@@ -88,7 +92,7 @@ def _one_row_each(rows: list[LayerInfo]) -> list[LayerInfo]:
         row.is_recursive = False
         children.setdefault(row.parent_info.layer_id if row.parent_info else None, []).append(row)
 
-    def below(parent: int | None) -> Iterator[LayerInfo]:
+    def below(parent: int | None) -> Iterator["LayerInfo"]:
         for row in children.get(parent, ()):
             yield row
             yield from below(row.layer_id)

@@ -233,7 +233,7 @@ class WorldModel(FastModule):
         return placement(self)
 
     def _example_inputs(self) -> tuple[object, ...]:
-        return (self.example_batch(),)
+        return (self.example_batch(1, 16),)  # an objective may span several steps
 
     @has_twin
     def _step(
