@@ -60,6 +60,11 @@ def first_parameter(module: nn.Module) -> Tensor | None:
     return None
 
 
+def edits(x: Tensor) -> int:
+    """How often `x` has been changed in place."""
+    return getattr(x, "_version", 0)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` may run a hook of its own."""
     return not _MODULE_TABLES or any(map(module.__dict__.get, _HOOKS))

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import subprocess
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,12 +24,17 @@ class ImitatedGraph(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operators, self.overwritten = [], []
+        self.operators, self.overwritten, self.generators = [], [], {}
+
+    def register_generator_state(self, generator):
+        self.generators[generator] = generator.get_state()
 
     def __torch_dispatch__(self, operator, types, args=(), keywords=None):
         keywords = keywords or {}
         if operator is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("A capture cannot read a value.")
+        if keywords.get("generator") and not self.generators:
+            raise RuntimeError("A capture cannot draw from a generator that is not registered.")
         if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
             self.overwritten += [(x, x.clone()) for x in tree_leaves(args[0])]
         result = operator(*args, **keywords)
@@ -39,6 +47,8 @@ class ImitatedGraph(TorchDispatchMode):
         super().__exit__(*error)
         for x, before in reversed(self.overwritten):  # capturing computes nothing
             x.data.copy_(before)
+        for generator, state in self.generators.items():
+            generator.set_state(state)
 
     @torch.no_grad()
     def replay(self):
@@ -69,7 +79,7 @@ def device(request, monkeypatch):
 def captured(update, optimizer, device):
     if device.type == "cuda":
         return wn.capture(update, optimizer)
-    return graphs._Graph(update, optimizer.param_groups, device)
+    return graphs._Graph(update, [optimizer], device)
 
 
 def learner(agent):
@@ -104,6 +114,89 @@ def test_replayed_updates_equal_ordinary_ones(device):
     assert_close(agent.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+class Weighted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.loss_weights = torch.nn.Linear(2, 1), {"size": 1.0}
+        self.options = SimpleNamespace(power=2)
+
+    def loss(self, x):
+        return self.loss_weights["size"] * self.net(x).pow(self.options.power).mean()
+
+
+def weighted_learner(device):
+    """A model and a teacher, with their optimiser inside a holder."""
+    torch.manual_seed(0)
+    model, teacher = Weighted().to(device), Weighted().to(device)
+    inner = wn.LaProp(model.parameters(), 0.01, warmup=0)
+    run = SimpleNamespace(model=model, teacher=teacher, inner=inner, calls=0)
+
+    def update(x):
+        run.calls += 1
+        loss = model.loss(x) + teacher.loss(x).detach()
+        inner.zero_grad()
+        loss.backward()
+        inner.step()
+        return loss
+
+    return run, update
+
+
+class Holder:
+    def __init__(self, *optimizers):
+        self.optimizers = optimizers
+
+    @property
+    def param_groups(self):
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+
+CHANGES = {
+    "weight": lambda run: run.model.loss_weights.update(size=5.0),
+    "option": lambda run: setattr(run.model.options, "power", 4),
+    "teacher": lambda run: run.teacher.loss_weights.update(size=5.0),
+    "frozen": lambda run: run.model.net.bias.requires_grad_(False),
+    "betas": lambda run: run.inner.param_groups[0].update(betas=(0.0, 0.5)),
+    "state": lambda run: run.inner.load_state_dict(run.inner.state_dict() | {"state": {}}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_setting_that_changes_after_the_capture_takes_effect(change, device):
+    (run, update), (plain, ordinary) = weighted_learner(device), weighted_learner(device)
+    update = captured(update, Holder(run.inner), device)
+    for step, x in enumerate(torch.randn(12, 3, 2, device=device)):
+        if step == 5:
+            CHANGES[change](run), CHANGES[change](plain)
+        assert_close(update(x), ordinary(x).detach())
+    assert run.calls == 8  # it was captured twice, and replayed after each
+
+
+def test_an_update_that_changes_a_setting_itself_is_refused(device):
+    run, learn = weighted_learner(device)
+
+    def anneal(x):
+        run.model.loss_weights["size"] *= 0.5
+        return learn(x)
+
+    update, x = captured(anneal, run.inner, device), torch.ones(3, 2)
+    for _ in range(3):
+        update(x)
+    with pytest.raises(RuntimeError, match=r"changes \['Weighted.loss_weights.size'\]"):
+        update(x)
+    decay = lambda x: wn.training.update_linear_decay(run.inner, 1, 10, 0.01, 0)  # noqa: E731
+    with pytest.raises(RuntimeError, match="Step the scheduler between calls"):
+        captured(decay, run.inner, device)(x)
+
+
+def test_a_generator_of_the_users_goes_on_drawing(device):
+    own, twin = (torch.Generator(device).manual_seed(1) for _ in range(2))
+    optimizer = wn.LaProp([torch.ones(1, device=device)])
+    update = captured(lambda x: x + torch.rand(4, generator=own, device=device), optimizer, device)
+    for _ in range(6):
+        assert_close(update(torch.zeros(4)), torch.rand(4, generator=twin, device=device))
+
+
 def test_another_shape_is_refused(device):
     optimizer = wn.LaProp([torch.ones(1, device=device)])
     update = captured(torch.sum, optimizer, device)
@@ -112,7 +205,7 @@ def test_another_shape_is_refused(device):
         update(torch.ones(4))
 
 
-def test_a_failed_capture_gives_back_the_stream_and_the_rate(device):
+def fail_a_capture(device):
     optimizer = wn.LaProp([torch.ones(1, device=device)], 0.5)
     update = captured(lambda x: x * x.item(), optimizer, device)
     stream = torch.cuda.current_stream()
@@ -124,6 +217,14 @@ def test_a_failed_capture_gives_back_the_stream_and_the_rate(device):
         assert torch.cuda.current_stream() == stream
     else:
         torch.cuda.set_stream.assert_called_once_with(stream)
+
+
+def test_a_failed_capture_gives_back_the_stream_and_the_rate(device, request):
+    if device.type == "cpu":
+        fail_a_capture(device)
+    else:  # in a process of its own, since it can leave CUDA's generator unusable
+        program = "from tests.training.test_graphs import *; fail_a_capture(torch.device('cuda'))"
+        subprocess.run([sys.executable, "-c", program], check=True, cwd=request.config.rootpath)
 
 
 def test_on_a_cpu_the_update_runs_as_it_is():
