@@ -22,9 +22,9 @@ test-asan: .venv/.test
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q --capture=sys -m "not slow" tests/accel
 
-# Installs nothing, so that it runs without a network: it needs pytest, Hypothesis and Gymnasium.
+# Installs nothing, so that it runs without a network. The machine's own torch comes before .venv's.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+	$(shell $(PYTHON) -c "import torch" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python) benchmarks/gpu_check.py
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .

@@ -71,7 +71,7 @@ def peak_bytes(job, device):
 
 def race(workload, names, rounds):
     """By contender: median seconds, peak bytes, and the extra seconds of building and first use."""
-    jobs, first, device = {}, {}, workload.device
+    jobs, first, peaks, device = {}, {}, {}, workload.device
     torch.compiler.reset()
     for name in names:
         start = time.perf_counter()
@@ -80,11 +80,14 @@ def race(workload, names, rounds):
             for _ in range(4 if name == "captured" else 1):  # the fourth call captures
                 seconds(job, device)
             first[name] = time.perf_counter() - start
+            # Said at once, since the next contender may compile for longer than anyone waits.
+            alone, peaks[name] = seconds(job, device), peak_bytes(job, device)
+            figures = f"{1e3 * alone:,.1f} ms, {peaks[name] / 2**20:,.0f} MiB"
+            print(f"{workload.name}, one call of {name}: {figures}", flush=True)
     turns = [{name: seconds(job, device) for name, job in jobs.items()} for _ in range(rounds)]
     medians = {name: statistics.median(turn[name] for turn in turns) for name in jobs}
     return {
-        name: (medians[name], peak_bytes(job, device), max(first[name] - medians[name], 0))
-        for name, job in jobs.items()
+        name: (medians[name], peaks[name], max(first[name] - medians[name], 0)) for name in jobs
     }
 
 

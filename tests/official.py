@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from worldnets.io import load_dreamerv3
@@ -30,6 +31,7 @@ ACTION_SPACE = {"grip": Discrete(3), "move": Vector((2,))}
 
 def load(logdir=LOGDIR, obs_space=OBS_SPACE, action_space=ACTION_SPACE, **options):
     """The reference run, or a changed copy of it."""
+    pytest.importorskip("yaml")
     options = {"camera_order": ["image", "wrist"]} | options
     return load_dreamerv3(logdir, obs_space, action_space, **options)
 

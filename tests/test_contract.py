@@ -9,7 +9,6 @@ import pkgutil
 
 import pytest
 import torch
-import torchinfo
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -130,6 +129,7 @@ def test_gradients_reach_every_parameter_and_inputs_stay_untouched(case, device)
 
 @each_case()
 def test_torchinfo_counts_every_parameter_once(case, device):
+    torchinfo = pytest.importorskip("torchinfo")
     module, inputs = prepare(case, device)
     total = sum(parameter.numel() for parameter in module.parameters())
     learnt = sum(parameter.numel() for parameter in trainable(module).values())

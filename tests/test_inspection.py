@@ -3,13 +3,14 @@ import re
 import numpy as np
 import pytest
 import torch
-import torchinfo
 from torch import nn
 from torch.testing import assert_close
 
 import worldnets as wn
 from tests.observations.samples import PRESETS, small
 from worldnets.spaces import Discrete, Image, Vector
+
+torchinfo = pytest.importorskip("torchinfo")
 
 OBS = {"image": Image((16, 16, 3)), "arm": (Vector((2,)), Discrete(3, start=2))}
 

@@ -3,17 +3,19 @@ import json
 import math
 import pickle
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special, stats
 from torch import nn
 
 import worldnets as wn
+
+gym = pytest.importorskip("gymnasium")
+spaces = gym.spaces
+special = pytest.importorskip("scipy.special")
+stats = pytest.importorskip("scipy.stats")
 
 INF = np.inf
 SPACES = {

@@ -4,10 +4,8 @@ import itertools
 import math
 from types import SimpleNamespace
 
-import gymnasium as gym
 import numpy as np
 import pytest
-import scipy.linalg
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -17,6 +15,9 @@ import worldnets as wn
 from tests.observations.samples import PRESETS, random_batch, scramble, small
 from worldnets.dynamics import encode_actions
 from worldnets.spaces import Discrete, Vector
+
+gym = pytest.importorskip("gymnasium")
+linalg = pytest.importorskip("scipy.linalg")
 
 OBS, FORCE = Vector((2,)), Vector((1,), low=-3, high=3)
 NESTED = {"grip": Discrete([2, 3], start=1), "move": Vector((2,), low=[-2, 0], high=[2, 5])}
@@ -97,7 +98,7 @@ def cart_cost(states, u):
 
 def riccati():
     """The least cost from x is x P x, under the force -K x."""
-    whole = torch.tensor(scipy.linalg.solve_discrete_are(A, B, Q, [[R]])).float()
+    whole = torch.tensor(linalg.solve_discrete_are(A, B, Q, [[R]])).float()
     return whole - Q, B.T @ whole @ A / (R + B.T @ whole @ B)
 
 

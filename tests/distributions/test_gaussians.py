@@ -6,10 +6,13 @@ import torch
 import torch.distributions as D
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, special, stats
 from torch.testing import assert_close
 
 from worldnets.distributions import ActivatedGaussian, DiagGaussian
+
+integrate = pytest.importorskip("scipy.integrate")
+special = pytest.importorskip("scipy.special")
+stats = pytest.importorskip("scipy.stats")
 
 TRANSFORMS = {"tanh": D.TanhTransform(), "sigmoid": D.SigmoidTransform()}
 activations = pytest.mark.parametrize("activation", TRANSFORMS)

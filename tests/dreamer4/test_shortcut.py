@@ -1,7 +1,6 @@
 import math
 from collections import Counter
 
-import gymnasium as gym
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,6 +9,8 @@ from torch.utils._pytree import tree_map
 from tests.dreamer4.parts import ACTIONS, dynamics, reach, seeded, trained
 from tests.observations.samples import random_value
 from worldnets.spaces import Discrete, Vector
+
+gym = pytest.importorskip("gymnasium")
 
 
 def frames(*lead, space=ACTIONS):

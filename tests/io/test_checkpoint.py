@@ -2,7 +2,6 @@ import json
 import os
 import tracemalloc
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import safetensors.torch
@@ -65,6 +64,7 @@ def test_an_official_run_can_be_saved(path):
 
 
 def test_every_option_of_a_world_model_is_kept(path):
+    gym = pytest.importorskip("gymnasium")
     box = gym.spaces.Box(0, 255, (5, 5, 5), np.uint8)
     space = {"cam.left": box, 7: (Vector((2,), low=0), gym.spaces.MultiBinary(2))}
     options = {"overrides": {"cam.left": Image((5, 5, 5), layout="CHW")}, "encode_only": ["7/1"]}

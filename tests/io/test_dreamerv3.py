@@ -3,11 +3,9 @@ import os
 import pickle
 import sys
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +14,9 @@ from tests import official
 from tests.io.oracle import ACTIVATIONS, Oracle
 from worldnets.io import load_dreamerv3
 from worldnets.spaces import Discrete, Image, Vector
+
+gym = pytest.importorskip("gymnasium")
+yaml = pytest.importorskip("yaml")
 
 NETWORKS = ("enc.simple", "dec.simple", "dyn.rssm", "rewhead", "conhead")
 CONFIG = pickle.dumps(yaml.safe_load((official.LOGDIR / "config.yaml").read_text())["agent"])

@@ -2,7 +2,6 @@ import importlib.util
 import subprocess
 import sys
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,6 +14,8 @@ from tests.observations.samples import random_batch, small
 from worldnets.actor_critic import Actor
 from worldnets.io import export_step
 from worldnets.spaces import Discrete, Schema
+
+gym = pytest.importorskip("gymnasium")
 
 ort = pytest.importorskip("onnxruntime")
 slow = pytest.mark.slow

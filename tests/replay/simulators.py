@@ -4,8 +4,10 @@ Environment `e` observes `[e, episode, step]`, and pays its action. Environment 
 after 2 steps; the others reach their time limit after 3.
 """
 
-import gymnasium as gym
+import pytest
 import torch
+
+gym = pytest.importorskip("gymnasium")
 
 BOX = gym.spaces.Box(-99, 99, (3,))
 

@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -20,6 +19,8 @@ from worldnets import _tree
 from worldnets.replay import EpisodeFolder, SequenceReplay
 from worldnets.replay.reading import recording, rows
 from worldnets.spaces import Image, Schema, Vector
+
+gym = pytest.importorskip("gymnasium")
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:worldnets", "error::UserWarning:tests")
 
