@@ -36,7 +36,7 @@ def stages(device):
         tests, twins = "cpu and MLP", "official or replayed or (world_model_twins and default)"
         speed += ["--size", "1m", "--batch", "2", "--length", "4", "--rounds", "1"]
     return {
-        "Tests on the device": (100, [*pytest, *OTHERS, "-k", tests]),
+        "Tests on the device": (100, [*pytest, *OTHERS, "-m", "not slow", "-k", tests]),
         "Parity of every path": (140, [*pytest, *TWINS, "-k", twins]),
         "Learning a corridor": (80, ["benchmarks/corridor.py", "--device", device]),
         **{

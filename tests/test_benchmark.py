@@ -94,7 +94,9 @@ def test_the_gpu_checks_tests_are_collected_without_optional_packages():
     absent = ["gymnasium", "torchinfo", "chardet", "scipy", "yaml", "omegaconf"]
     program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); "
     program += f"pytest.main(['--collect-only', '-q', *{files}])"
-    found = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=SCRIPT.parents[1], text=True
-    )
+    options = {
+        "cwd": SCRIPT.parents[1],
+        "env": os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+    }
+    found = subprocess.check_output([sys.executable, "-c", program], text=True, **options)
     assert "error" not in found.splitlines()[-1] and all(file in found for file in files)

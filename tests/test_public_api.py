@@ -16,9 +16,10 @@ import worldnets as wn
 PINNED = Path(__file__).parent / "fixtures" / "public_api.txt"
 COMPAT = [f"worldnets.compat.{name}" for name in ("baselines", "her", "sb3", "trpo", "xuance")]
 # Each may import only from those before it.
-LAYERS = """_version _files _tree _private _twins _tensors spaces functional init distributions
-layers observations dynamics objectives presets output world_model dreamer4 inspection training
-replay evaluation agents accel fast io rssm heads actor_critic kernels __init__ compat"""
+LAYERS = """_version _containers _files _tree _private _twins _tensors spaces functional init
+distributions layers observations dynamics objectives presets output world_model dreamer4 inspection
+training replay evaluation agents accel fast io rssm heads actor_critic kernels __init__
+compat"""
 
 
 def is_ours(value):

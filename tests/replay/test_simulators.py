@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("gymnasium")
+
 import worldnets as wn
 from tests.replay.rows import contents
 from tests.replay.simulators import IsaacLab, ManiSkill, ManiSkillVectorEnv, gym
