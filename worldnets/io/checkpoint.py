@@ -1,7 +1,8 @@
 """One safetensors file that holds a model's weights and all it takes to build it again."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import safetensors.torch
@@ -16,8 +17,8 @@ from worldnets.layers.base import COMPILED, Module, unwrap
 from worldnets.spaces.values import Device
 from worldnets.world_model import WorldModel
 
-FORMAT = 1
-_ENTRY = "worldnets"  # of the file's metadata
+FORMAT = 2
+_ENTRY, _CHECKSUM = "worldnets", "sha256"  # of the file's metadata
 _DTYPES = ("F16", "BF16", "F32", "F64")
 MAX_TENSORS, MAX_DESCRIPTION = 2**16, 2**24  # the second in characters
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
@@ -91,10 +92,19 @@ def save(model: nn.Module, path: PathLike) -> None:
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            safetensors.torch.save_file(tensors, temporary, {_ENTRY: header})
+            metadata = {_ENTRY: header, _CHECKSUM: _checksum(header, sorted(tensors.items()))}
+            safetensors.torch.save_file(tensors, temporary, metadata)
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
         temporary.chmod(mode)  # safetensors makes its files private, whatever the umask
+
+
+def _checksum(description: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, x in tensors:
+        digest.update(json.dumps([name, str(x.dtype), x.shape]).encode())
+        digest.update(x.flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 def _description(file: safe_open, path: PathLike) -> dict[str, Any]:
@@ -118,6 +128,12 @@ def _description(file: safe_open, path: PathLike) -> dict[str, Any]:
         raise ValueError(
             f"{path} has format {found}, from worldnets {description.get('version')}, but "
             f"worldnets {__version__} reads formats up to {FORMAT}. Upgrade worldnets."
+        )
+    stored = file.metadata().get(_CHECKSUM)
+    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+    if (found > 1 or stored) and stored != _checksum(text, tensors):
+        raise ValueError(
+            f"{path} is damaged: it does not match its checksum. Restore it from a copy."
         )
     return description
 

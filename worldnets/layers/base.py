@@ -70,15 +70,24 @@ def unwrap(model: Module) -> Module:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Within the block `model` is in eval mode; afterwards each part has its own mode again."""
-    modes = [(module, module.training) for module in model.modules()]
+def evaluating(*models: nn.Module) -> Iterator[None]:
+    """Within the block `models` are in eval mode; afterwards each part has its own mode again."""
+    modes = [(module, module.training) for model in models for module in model.modules()]
     try:
-        model.eval()
+        for model in models:
+            model.eval()
         yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+def frozen_parts(module: nn.Module) -> list[nn.Module]:
+    """The largest parts in training mode that have weights, none of which takes gradients."""
+    learning = [weight.requires_grad for weight in module.parameters()]
+    if any(learning):
+        return [part for child in module.children() for part in frozen_parts(child)]
+    return [module] if learning and module.training else []
 
 
 def keeping_random_state(model: nn.Module) -> AbstractContextManager[None]:

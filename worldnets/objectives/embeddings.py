@@ -9,6 +9,7 @@ from worldnets.functional import upcast
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.linear import Linear
 from worldnets.objectives.context import Context, blank_context
+from worldnets.training.joined import joined
 
 
 class _Projecting(Composite):
@@ -20,11 +21,11 @@ class _Projecting(Composite):
         self.projection = Linear(*widths, bias=False)
 
     def _pair(self, context: Context) -> tuple[Tensor, Tensor]:
-        """Both `(B T, embed_dim)`."""
+        """Both `(B T, embed_dim)`, over all ranks."""
         check_width(self, context.features, self.projection.in_features, "features")
         check_width(self, context.embed, self.projection.out_features, "an embedding")
         projected, embed = self.projection(context.features), context.embed.detach()
-        return upcast(projected).flatten(0, -2), upcast(embed).flatten(0, -2)
+        return joined(upcast(projected).flatten(0, -2)), joined(upcast(embed).flatten(0, -2))
 
     def _example_inputs(self) -> tuple[object, ...]:
         embed, features = (self._zeros((2, width)) for width in self.projection.weight.shape)
@@ -97,7 +98,7 @@ class SIGReg(Composite):
         self.directions, self.knots = as_size(directions, "directions"), as_size(knots, "knots", 2)
 
     def forward(self, context: Context) -> Tensor:
-        embed = upcast(context.embed)
+        embed = joined(upcast(context.embed))
         if 0 in embed.shape:
             return embed.sum()
         like = embed.new_empty(embed.shape[-1], self.directions)

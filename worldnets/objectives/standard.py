@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from worldnets.dynamics.protocol import LatentDistribution
@@ -11,6 +12,7 @@ from worldnets.objectives.context import Context
 from worldnets.objectives.heads import ScalarHead
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.spaces import Schema
+from worldnets.training.joined import joined
 
 
 class KL(NamedTuple):
@@ -30,7 +32,9 @@ class KL(NamedTuple):
 
     def _between(self, posterior: Tensor, prior: Tensor) -> Tensor:
         kl = self.distribution(posterior).kl(self.distribution(prior))
-        return floor_kl(kl, self.free_nats, self.over)
+        if self.over == "mean":  # which is that of all ranks
+            return torch.where(joined(kl.detach()).mean() < self.free_nats, self.free_nats, kl)
+        return floor_kl(kl, self.free_nats)
 
 
 def reward_loss(head: ScalarHead, context: Context) -> Tensor:

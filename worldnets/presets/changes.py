@@ -21,6 +21,7 @@ class Changes(TypedDict, total=False):
     state_size: int
     learn_initial: bool
     clip_actions: bool
+    clip_unbounded: bool
     latent: LatentKind
     stoch: int
     classes: int

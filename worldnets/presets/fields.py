@@ -1,14 +1,10 @@
 """The fields of a preset, and their checks."""
 
-import dataclasses
-import math
-from dataclasses import dataclass
-from typing import Literal, get_args, get_origin
-
-import numpy as np
+from typing import Literal
 
 from worldnets.init import Scheme
 from worldnets.observations.geometry import ImageNet
+from worldnets.settings import Settings
 
 Core = Literal["block_gru", "layer_norm_gru", "gru", "transformer", "state_space", "min_gru"]
 ObjectiveKind = Literal["reconstruction", "redundancy", "infonce"]
@@ -17,15 +13,14 @@ Norm = Literal["rms", "layer", "none"]
 RewardOutput = Literal["two_hot", "symlog_two_hot", "gaussian"]
 Activation = Literal["silu", "elu", "relu", "gelu", "mish", "tanh"]
 
-_MAY_BE_ZERO = (
-    *("core_layers", "prior_layers", "posterior_layers", "decoder_blocks"),
-    *("decoder_layers", "reward_layers", "continue_layers"),
-)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Fields:
+class Fields(Settings):
     """The numbers and names of a `Config`."""
+
+    _may_be_zero = (
+        *("core_layers", "prior_layers", "posterior_layers", "decoder_blocks"),
+        *("decoder_layers", "reward_layers", "continue_layers"),
+    )
 
     # The core
     core: Core = "block_gru"
@@ -50,7 +45,9 @@ class Fields:
     learn_initial: bool = False
     """Start an episode from a learned state, not from zeros."""
     clip_actions: bool = True
-    """Divide each coded action by max(1, |a|)."""
+    """Divide the code of each bounded action by max(1, |a|), and compress unbounded ones."""
+    clip_unbounded: bool = False
+    """Divide those too, as the official code does, so that all beyond ±1 look alike."""
 
     # The latent
     latent: LatentKind = "categorical"
@@ -146,12 +143,6 @@ class Fields:
     """The weight of the continuation loss."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _plain(getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
-            wanted = _fault(field.type, value, least=0 if field.name in _MAY_BE_ZERO else 1)
-            if wanted:
-                raise ValueError(f"`{field.name}` must be {wanted}, got {value!r}.")
         if self.unimix > 1:
             raise ValueError(f"`unimix` is a share from 0 to 1, got {self.unimix}.")
         if self.horizon is not None and self.horizon <= 1:
@@ -174,28 +165,3 @@ class Fields:
     def feature_dim(self) -> int:
         """The width of `state.features`."""
         return self.features or self.deter + self.stoch_dim
-
-
-def _plain(value: object) -> object:
-    """Lists, as JSON gives them, become tuples; NumPy numbers, as sweeps give them, plain ones."""
-    if isinstance(value, list | tuple):
-        return tuple(_plain(item) for item in value)
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _fault(kind: object, value: object, least: int) -> str | None:
-    """What `value` should have been, or None if it fits the annotation `kind`."""
-    options = get_args(kind)
-    if type(None) in options:
-        return None if value is None else _fault(options[0], value, least)
-    if get_origin(kind) is Literal:
-        return None if value in options else f"one of {options}"
-    if get_origin(kind) is tuple:
-        fits = isinstance(value, tuple) and value and not any(_fault(int, x, 1) for x in value)
-        return None if fits else "a tuple of positive integers"
-    if kind is bool:
-        return None if isinstance(value, bool) else "True or False"
-    if kind is int:
-        return None if type(value) is int and value >= least else f"an int of at least {least}"
-    fits = isinstance(value, int | float) and 0 <= value < math.inf
-    return None if fits else "a finite number of at least 0"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from worldnets._private import each
 from worldnets._tensors import has_own_memory
+from worldnets.layers.base import evaluating
 from worldnets.training.rounding import is_16_bit
 
 Item = TypeVar("Item")
@@ -52,6 +53,7 @@ def get_parameters_by_name(model: nn.Module, included_names: str | Iterable[str]
 def frozen(*modules: Tensors) -> Iterator[None]:
     """Within the block, gradients flow through `modules` but never into their parameters.
 
+    Layers with running statistics, such as batch norms, use them and leave them as they are.
     What counts is where the forward pass ran: call `backward` after the block. Under
     DistributedDataParallel, call the wrapped `.module` inside it.
 
@@ -63,10 +65,13 @@ def frozen(*modules: Tensors) -> Iterator[None]:
     (True, False, True)
     """
     live = [weight for module in modules for weight in tensor_list(module) if weight.requires_grad]
+    parts = (part for m in modules if isinstance(m, nn.Module) for part in m.modules())
+    tracking = [part for part in parts if list(part.buffers(recurse=False))]
     try:
         for weight in live:
             weight.requires_grad_(False)
-        yield
+        with evaluating(*tracking):
+            yield
     finally:
         for weight in live:
             weight.requires_grad_(True)
