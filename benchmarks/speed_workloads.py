@@ -42,7 +42,7 @@ class Ours(nn.Module):
         return self.model(batch).loss
 
     def observe(self, embed, actions, first):
-        states, prior, posterior = self.model.rssm.observe(embed, actions, first)
+        states, _, prior, posterior = self.model.dynamics.filter(embed, actions, first)
         return *states, prior, posterior
 
     def act(self, obs, action, first, state):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import worldnets as wn
-from tests.dreamer4 import parts
+from tests.models.dreamer4 import parts
 from tests.observations.samples import DREAMERS, PRESETS, random_batch, random_value, small
 from worldnets import dreamer4, objectives, rssm
 from worldnets.spaces import Discrete, Image, Vector

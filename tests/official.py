@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from worldnets.io import load_dreamerv3
+from worldnets import load_dreamerv3
 from worldnets.spaces import Discrete, Image, Vector
 
 DATA = Path(__file__).parent / "fixtures" / "dreamerv3_mixed"

@@ -1,32 +1,30 @@
-"""Dreamer-style world-model layers for PyTorch."""
+"""A zoo of world models, and of their layers, for PyTorch."""
+
+import sys
 
 from worldnets import (
     distributions,
-    dreamer4,
-    dynamics,
     evaluation,
     functional,
     init,
     io,
     objectives,
-    presets,
     replay,
-    rssm,
     spaces,
     training,
 )
 from worldnets._version import __version__
 from worldnets.accel.explain import explain
-from worldnets.agents import CEM, MPPI, Actor, Critic, Dreamer
-from worldnets.dynamics import RSSM, Dynamics, RSSMState
+from worldnets.agents import Actor, Critic, Dreamer
 from worldnets.evaluation import evaluate
 from worldnets.fast import accelerate, set_fast, set_recompute
 from worldnets.init import per_layer_ortho_init_weights
 from worldnets.inspection import summary
-from worldnets.io import export_step, load, load_dreamerv3, save
+from worldnets.io import export_step, load, save
 from worldnets.layers.attention import Attention
 from worldnets.layers.cnn import CNN, DeCNN, NatureCNN, cnn_forward
 from worldnets.layers.factories import create_layer_with_args, create_layers, miniblock
+from worldnets.layers.heads import ScalarHead
 from worldnets.layers.linear import BlockLinear, NormedLinear
 from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import MLP, EnsembleMLP
@@ -38,10 +36,18 @@ from worldnets.layers.residual import ResidualCNN, ResidualMLP
 from worldnets.layers.scan import linear_scan
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
-from worldnets.objectives.heads import ScalarHead
+from worldnets.model import Model, Output, Trajectory
+from worldnets.models import dreamer4
+from worldnets.models.dreamer import dynamics, presets
+from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
+from worldnets.models.dreamer.model import WorldModel
+from worldnets.models.dreamer.official import load_dreamerv3
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
+from worldnets.planning import CEM, MPPI
+from worldnets.registry import create_model, list_models, register_model
 from worldnets.replay import HindsightReplay, Recorder, SequenceReplay
+from worldnets.testing import check_model
 from worldnets.training import (
     Harmonizer,
     LaProp,
@@ -52,7 +58,11 @@ from worldnets.training import (
     polyak_update,
 )
 from worldnets.training.graphs import capture
-from worldnets.world_model import WorldModel
+
+# So that `from worldnets.presets import ...` finds what `wn.presets` is.
+sys.modules.update(
+    {f"{__name__}.{x.__name__.rpartition('.')[2]}": x for x in (dreamer4, dynamics, presets)}
+)
 
 __all__ = [
     "CEM",
@@ -77,10 +87,12 @@ __all__ = [
     "LayerNormChannelLast",
     "LayerNormGRUCell",
     "MinGRU",
+    "Model",
     "MultiDecoder",
     "MultiEncoder",
     "NatureCNN",
     "NormedLinear",
+    "Output",
     "PooledConv2d",
     "RMSNorm",
     "RSSMState",
@@ -94,6 +106,7 @@ __all__ = [
     "SpaceTimeTransformer",
     "StateSpaceLayer",
     "SwiGLU",
+    "Trajectory",
     "TransformerBlock",
     "UpsampleConv2d",
     "ValueNorm",
@@ -101,9 +114,11 @@ __all__ = [
     "__version__",
     "accelerate",
     "capture",
+    "check_model",
     "cnn_forward",
     "create_layer_with_args",
     "create_layers",
+    "create_model",
     "distributions",
     "dreamer4",
     "dynamics",
@@ -117,6 +132,7 @@ __all__ = [
     "io",
     "lambda_returns",
     "linear_scan",
+    "list_models",
     "load",
     "load_dreamerv3",
     "miniblock",
@@ -125,8 +141,8 @@ __all__ = [
     "per_layer_ortho_init_weights",
     "polyak_update",
     "presets",
+    "register_model",
     "replay",
-    "rssm",
     "save",
     "set_fast",
     "set_recompute",

@@ -136,3 +136,9 @@ def max_pool_backward(grad: Tensor, like: Tensor, indices: Tensor) -> Tensor:
     if backward is None:
         return nn.functional.max_unpool2d(grad, indices, (2, 2), output_size=like.shape[-2:])
     return backward(grad, like, (2, 2), (2, 2), (0, 0), (1, 1), False, indices)
+
+
+def tensor_rebuilders() -> dict[tuple[str, str], object]:
+    """What a pickle calls to make tensors and parameters, by module and name."""
+    names = "_rebuild_tensor_v2", "_rebuild_parameter"
+    return {("torch._utils", name): getattr(torch._utils, name) for name in names}

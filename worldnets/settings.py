@@ -3,13 +3,15 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Collection
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
 from typing_extensions import Self, dataclass_transform
 
 from worldnets._containers import plain
+
+Row = TypeVar("Row")
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -50,6 +52,14 @@ class Settings:
         if wanted := _fault(self.__dataclass_fields__[name].type, value, least):
             raise ValueError(f"`{name}` must be {wanted}, got {value!r}.")
         vars(self)[name] = value
+
+
+def by_size(table: Mapping[str, Row], size: str) -> Row:
+    """The entry of a family's table of sizes, in any letter case."""
+    for name, row in table.items():
+        if name.lower() == str(size).lower():
+            return row
+    raise ValueError(f"`size` must be one of {list(table)}, got {size!r}.")
 
 
 def suggestion(name: object, known: Collection[str]) -> str:

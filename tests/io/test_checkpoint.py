@@ -145,7 +145,9 @@ def changed(edit):
 
 def same_shapes_other_unimix():
     embed_dim = tiny.build().encoder.output_dim
-    return tiny.build(latent=wn.rssm.CategoricalLatent(8, embed_dim, 2, 3, unimix=0.5, hidden=4))
+    return tiny.build(
+        latent=wn.dynamics.CategoricalLatent(8, embed_dim, 2, 3, unimix=0.5, hidden=4)
+    )
 
 
 def tie(model):
@@ -155,7 +157,7 @@ def tie(model):
 @pytest.mark.parametrize(
     "make, reason",
     [
-        (lambda: tiny.build(core=wn.rssm.GRUCore(8, 6, 7, 4)), "`rssm.core` is a GRUCore"),
+        (lambda: tiny.build(core=wn.dynamics.GRUCore(8, 6, 7, 4)), "`rssm.core` is a GRUCore"),
         (same_shapes_other_unimix, r"`rssm.latent.unimix` is 0.5, not 0.01"),
         (lambda: changed(lambda m: m.add_module("probe", nn.Linear(1, 1))), "`probe` was added"),
         (lambda: changed(lambda m: m.register_buffer("n", torch.ones(1))), "`n` is"),

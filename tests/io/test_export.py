@@ -11,7 +11,7 @@ import worldnets as wn
 from tests import official
 from tests.io import tiny
 from tests.observations.samples import random_batch, small
-from worldnets.actor_critic import Actor
+from worldnets.agents import Actor
 from worldnets.io import export_step
 from worldnets.spaces import Discrete, Schema
 

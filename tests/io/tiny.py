@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 import worldnets as wn
-from worldnets.actor_critic import Actor, Critic
+from tests.observations.samples import fitting
+from worldnets.agents import Actor, Critic
 from worldnets.io import save
 from worldnets.spaces import Discrete, Image, Vector
 
@@ -29,7 +30,7 @@ def config(preset="dreamer_v3"):
     channels = {"depth": 2, "mults": (1, 1, 1, 2), "blocks": 2, "decoder_blocks": 2}
     if preset in LATER_PRESETS:
         sizes |= {"heads": 2, "kv_heads": 1, "window": 2, "state_size": 2}
-    return getattr(wn.presets, preset)(**sizes, **channels)
+    return fitting(getattr(wn.presets, preset), sizes | channels)
 
 
 def scrambled(module):

@@ -18,13 +18,19 @@ PRESETS = {
 DREAMERS = [name for name in PRESETS if name.startswith("v")]
 
 
+def fitting(preset, shared, changes=()):
+    """The preset with `changes`, and with those of `shared` that mean something to it."""
+    config = preset(**dict(changes))
+    return preset(**{k: x for k, x in shared.items() if not config._why_unused(k)} | dict(changes))
+
+
 def small(preset, **changes):
     """The preset's architecture, a few units wide."""
     widths = {"deter": 16, "hidden": 8, "units": 8, "stoch": 3, "classes": 4, "depth": 2}
     widths |= {"heads": 2, "kv_heads": 1, "window": 3, "state_size": 4}
     widths |= {"core_layers": 2} if preset == "state_space" else {}
     layers = {f"{part}_layers": 1 for part in ("encoder", "decoder", "reward", "continue")}
-    return PRESETS[preset](**widths | layers | changes)
+    return fitting(PRESETS[preset], widths | layers, changes)
 
 
 def random_leaf(spec, lead):

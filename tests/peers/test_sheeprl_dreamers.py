@@ -127,7 +127,7 @@ def test_recurrent_steps(pair, preset):
     embed, actions = torch.randn(3, 6, model.encoder.output_dim), 2 * torch.rand(3, 6, 2) - 1
     is_first = torch.zeros(3, 6, 1)
     is_first[:, 0] = is_first[1, 3] = 1
-    states, *params = model.rssm.observe(embed, actions, is_first[..., 0])
+    states, _, *params = model.dynamics.filter(embed, actions, is_first[..., 0])
     shape = (4,) if preset == "v1" else (4, 5)
     deter, stoch = torch.randn(1, 3, 24), torch.randn(1, 3, *shape)
 

@@ -100,7 +100,10 @@ def test_another_capacity_keeps_the_newest_rows_and_goes_on(capacity, tmp_path):
 
 
 def test_hindsight_finds_its_episodes_again_in_another_capacity():
-    path, options = ROOT / "tests/fixtures/replay/format_1.npz", {"compute_reward": lambda a, d, _: a}
+    path, options = (
+        ROOT / "tests/fixtures/replay/format_1.npz",
+        {"compute_reward": lambda a, d, _: a},
+    )
     for capacity, goals in (6, [0, 2, 2]), (100, [1, 1, 3, 3]):
         batch = HindsightReplay.load(path, capacity=capacity, **options).sample(8, len(goals))
         assert (batch["obs"]["desired_goal"] == batch["index"][:, goals]).all()

@@ -13,16 +13,15 @@ from worldnets.accel.gate import MANY_ROWS, Engine, Plan, Unfit
 from worldnets.accel.kernels import Unfused
 from worldnets.accel.program import Policy, Program, Step, assemble
 from worldnets.accel.trace import Node, Symbol, symbol
-from worldnets.dynamics.loops import Actions, Loops, restart
-from worldnets.dynamics.rssm import RSSM
-from worldnets.dynamics.state import CarriedState, RSSMState
 from worldnets.functional import at_least_float32
-from worldnets.layers.base import Carry
+from worldnets.models.dreamer.dynamics.entry import Actions, Whole
+from worldnets.models.dreamer.dynamics.rssm import RSSM, restart
+from worldnets.models.dreamer.dynamics.state import RSSMState
 
 _compiled_step = Compiled(Step.run)
 
 
-def _engine(rssm: Loops, state: CarriedState, steps: int) -> Engine:
+def _engine(rssm: RSSM, state: Whole, steps: int) -> Engine:
     gate.require_eager(state.deter)
     if type(rssm)._advance is not RSSM._advance:
         raise Unfit("only an RSSM's loops have a twin; the MLPs within have their own")
@@ -42,13 +41,13 @@ def _input(x: Tensor, hoists: Engine | None = None) -> Symbol:
 
 
 def _trace(
-    rssm: Loops,
-    state: CarriedState,
+    rssm: RSSM,
+    state: Whole,
     actions: Actions,
     noise: Tensor | None,
     steps: int,
     engine: Engine,
-    observed: tuple[CarriedState, Tensor, Tensor] | None = None,
+    observed: tuple[Whole, Tensor, Tensor] | None = None,
 ) -> tuple[Program, torch.Size]:
     """The program, and the shape of a step's parameters. `observed` is initial, embeds, resets."""
     rows, wide = len(state.deter), at_least_float32(state.deter.dtype)
@@ -61,7 +60,8 @@ def _trace(
         action = _input(actions.transpose(0, 1), hoists)
     else:
         action = symbol(state.deter.new_empty(0, rssm.action_dim), Node(rssm.action_dim))
-    before, embed = CarriedState(deter, stoch, ()), None
+    before: Whole = RSSMState(deter, stoch)
+    embed = None
     try:
         with gate.watching(), gate.without_autocast(state.deter):
             if observed is not None:
@@ -79,7 +79,7 @@ def _trace(
 
 
 def _executor(
-    rssm: Loops, program: Program, state: CarriedState, engine: Engine, policy: Policy | None
+    rssm: RSSM, program: Program, state: Whole, engine: Engine, policy: Policy | None
 ) -> Plan[Sequence[Tensor]]:
     start, reason = state[:2], engine.reason
     unfused = [op.kernel for op in program.step.ops if isinstance(op.kernel, Unfused)]
@@ -104,39 +104,43 @@ def _executor(
 
 
 def _plan_observing(
-    rssm: Loops,
-    state: CarriedState,
-    initial: CarriedState,
+    rssm: RSSM,
+    state: Whole,
+    initial: Whole,
     actions: Tensor,
     embeds: Tensor,
     resets: Tensor,
     noise: Tensor | None,
-) -> Plan[tuple[RSSMState, Carry, Tensor]]:
+) -> Plan[tuple[RSSMState, Whole, Tensor]]:
     steps = actions.shape[1]
     engine = _engine(rssm, state, steps)
     program, shape = _trace(rssm, state, actions, noise, steps, engine, (initial, embeds, resets))
     plan = _executor(rssm, program, state, engine, None)
 
-    def run() -> tuple[RSSMState, Carry, Tensor]:
+    def run() -> tuple[RSSMState, Whole, Tensor]:
         deter, stoch, params = plan.run()
-        return RSSMState(deter, stoch), (), params.to(engine.output_dtype).unflatten(-1, shape)
+        return *_with_last(deter, stoch), params.to(engine.output_dtype).unflatten(-1, shape)
 
     return Plan(plan.path, plan.reason, run)
 
 
 def _plan_imagining(
-    rssm: Loops, state: CarriedState, actions: Actions, horizon: int, noise: Tensor | None
-) -> Plan[RSSMState]:
+    rssm: RSSM, state: Whole, actions: Actions, horizon: int, noise: Tensor | None
+) -> Plan[tuple[RSSMState, Whole]]:
     engine = _engine(rssm, state, horizon)
     program, _ = _trace(rssm, state, actions, noise, horizon, engine)
     policy = None if isinstance(actions, Tensor) else functools.partial(_choose, actions)
     plan = _executor(rssm, program, state, engine, policy)
-    return Plan(plan.path, plan.reason, lambda: RSSMState(*plan.run()))
+    return Plan(plan.path, plan.reason, lambda: _with_last(*plan.run()))
 
 
-def _choose(policy: Callable[[CarriedState], Tensor], deter: Tensor, stoch: Tensor) -> Tensor:
-    return policy(CarriedState(deter, stoch, ()))
+def _with_last(deter: Tensor, stoch: Tensor) -> tuple[RSSMState, Whole]:
+    return RSSMState(deter, stoch), RSSMState(deter[:, -1], stoch[:, -1])
 
 
-gate.register(Loops._observe, "filtering", _plan_observing)
-gate.register(Loops._imagine, "imagining", _plan_imagining)
+def _choose(policy: Callable[[Whole], Tensor], deter: Tensor, stoch: Tensor) -> Tensor:
+    return policy(RSSMState(deter, stoch))
+
+
+gate.register(RSSM._observe, "filtering", _plan_observing)
+gate.register(RSSM._imagine, "imagining", _plan_imagining)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Concatenate, Generic, NamedTuple, TypeVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from worldnets import _private
 from worldnets._tensors import has_own_memory
-from worldnets._twins import TWINS, Arguments, Result
+from worldnets._twins import CHOICES, TWINS, Arguments, Result
 from worldnets.accel import native
 from worldnets.layers.base import FastModule
 
@@ -41,18 +40,15 @@ class Plan(Generic[Result]):
         self.path, self.reason, self.run = path, reason, run
 
 
-_CHOICES: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
-
-
 @contextmanager
 def watching() -> Iterator[list[Choice]]:
     """Collects the choices made within the block, and hides them from an outer one."""
     choices: list[Choice] = []
-    token = _CHOICES.set(choices)
+    token = CHOICES.set(choices)
     try:
         yield choices
     finally:
-        _CHOICES.reset(token)
+        CHOICES.reset(token)
 
 
 def register(
@@ -74,7 +70,7 @@ def register(
             plan = twin(owner, *args, **keywords)
         except Unfit as reason:
             plan = Plan("plain", str(reason), functools.partial(plain, owner, *args, **keywords))
-        if (choices := _CHOICES.get()) is not None:
+        if (choices := CHOICES.get()) is not None:
             choices.append(Choice(owner, job, plan.path, plan.reason))
         return plan.run()
 

@@ -10,7 +10,7 @@ from worldnets.accel import gate, native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 from worldnets.accel.gate import MANY_ROWS, Plan, Unfit
 from worldnets.distributions.regression import TwoHot
-from worldnets.objectives.heads import ScalarHead
+from worldnets.layers.heads import ScalarHead
 
 
 def _rows(*tensors: Tensor) -> list[Tensor]:

@@ -1,8 +1,8 @@
-"""What acts: an actor and a critic, Dreamer's loss for them, and planners."""
+"""What learns to act in a model: an actor and a critic, and Dreamer's loss for them."""
 
 from worldnets.agents.actor import Actor
+from worldnets.agents.agent import Agent
 from worldnets.agents.critic import Critic
 from worldnets.agents.dreamer import Dreamer
-from worldnets.agents.planners import CEM, MPPI
 
-__all__ = ["CEM", "MPPI", "Actor", "Critic", "Dreamer"]
+__all__ = ["Actor", "Agent", "Critic", "Dreamer"]

@@ -4,30 +4,28 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from worldnets import _tree
 from worldnets._tensors import check_range
-from worldnets.agents.arguments import ActorChanges, network_arguments, preset_arguments
+from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
 from worldnets.distributions.discrete import Categorical
 from worldnets.distributions.policy import ClippedGaussian, Policy, per_element
-from worldnets.dynamics.actions import action_range, action_schema, action_specs, coded_range
 from worldnets.functional import upcast
 from worldnets.init import Scheme
-from worldnets.layers.base import Composite
 from worldnets.layers.factories import ModuleType
-from worldnets.layers.mlp import DreamerMLP
+from worldnets.layers.mlp import Activation, DreamerMLP, Norm
 from worldnets.observations import keys
-from worldnets.presets import Config
-from worldnets.presets.fields import Activation, Norm
+from worldnets.observations.actions import action_range, action_schema, action_specs, coded_range
+from worldnets.saveable import Saveable
 from worldnets.spaces import Discrete, Vector
 from worldnets.spaces.values import as_tensor, torch_dtype
 
 
-class Actor(Composite):
+class Actor(Saveable):
     """DreamerV3's policy, for any action space.
 
     A discrete key is categorical. A continuous one is normal, with the mean tanh(m) and the
@@ -37,7 +35,7 @@ class Actor(Composite):
 
     Args:
         input_dim: The width of the features.
-        action_space: As `WorldModel` takes it.
+        action_space: As a model takes it.
         units, layers: Of the hidden layers.
         min_std, max_std: Of continuous keys, in half-widths of their range.
         unimix: The share of probability that is spread evenly over a discrete key's choices.
@@ -57,6 +55,8 @@ class Actor(Composite):
     >>> action["grip"], action["move"].shape, policy.log_prob(action).shape
     (tensor([1, 1, 1, 1]), torch.Size([4, 2]), torch.Size([4]))
     """
+
+    _editable = "min_std", "max_std", "unimix"
 
     def __init__(
         self,
@@ -86,30 +86,21 @@ class Actor(Composite):
         self._widths = [s.width * (1 + isinstance(s, Vector)) for s in self._specs.values()]
         self.input_dim, self.output_dim = int(input_dim), sum(self._widths)
         self.mlp = DreamerMLP(input_dim, self.output_dim, [units] * layers, scale=0.01, **style)
-        self._bounded = self._bound_specs()
+        self._bounded = {k: coded_range(s) for k, s in self._specs.items() if isinstance(s, Vector)}
         for key, used in self._bounded.items():
             if used != self._specs[key]:
                 warnings.warn(
                     f"{self.action_space.label(key)} is unbounded, so the actor keeps it from "
-                    f"{used.low} to {used.high}, which is what the model sees. For another range, "
+                    f"{used.low} to {used.high}. For another range, "
                     "give the model and the actor wn.spaces.Vector(shape, low=..., high=...).",
                     stacklevel=2,
                 )
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        self._bounded = self._bound_specs()  # which the first release's pickles lack
-
-    def _bound_specs(self) -> dict[str, Vector]:
-        return {k: coded_range(spec) for k, spec in self._specs.items() if isinstance(spec, Vector)}
-
     @classmethod
-    def from_preset(
-        cls, config: Config, action_space: object, **changes: Unpack[ActorChanges]
-    ) -> "Actor":
-        """An actor with a preset's widths, norm, activation and init; keywords overrule them."""
-        arguments: ActorChanges = {**preset_arguments(config), **changes}
-        return cls(action_space=action_space, **arguments)
+    def from_preset(cls, config: Preset, action_space: object, **changes: Any) -> "Actor":
+        """An actor in the style of a preset or a model; keywords overrule them."""
+        style = {k: x for k, x in preset_arguments(config).items() if k not in ("output", "bins")}
+        return cls(action_space=action_space, **style | changes)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mlp(features)

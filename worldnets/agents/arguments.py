@@ -1,46 +1,26 @@
 """The arguments that the actor and the critic share."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Protocol
 
 from worldnets.init import Scheme
 from worldnets.layers.base import as_size
 from worldnets.layers.factories import ModuleType
-from worldnets.layers.mlp import Style
-from worldnets.objectives.heads import Output
-from worldnets.presets.config import ACTIVATIONS, NORMS, Config
-from worldnets.presets.fields import Activation, Norm
+from worldnets.layers.mlp import ACTIVATIONS, NORMS, Style
 
 
-class NetworkChanges(TypedDict, total=False):
-    input_dim: int
-    units: int
-    layers: int
-    norm: ModuleType | Norm
-    activation: ModuleType | Activation
-    init: Scheme
+class Preset(Protocol):
+    """A preset or a model."""
+
+    @property
+    def head_arguments(self) -> dict[str, Any]: ...
 
 
-class ActorChanges(NetworkChanges, total=False):
-    min_std: float
-    max_std: float
-    unimix: float
-
-
-class CriticChanges(NetworkChanges, total=False):
-    output: Output
-    bins: int
-    slow_rate: float
-
-
-def preset_arguments(config: Config) -> NetworkChanges:
-    """A preset's widths and style."""
-    if not isinstance(config, Config):
-        raise TypeError(
-            f"`config` must be a preset, as `model.config` is; got {type(config).__name__}."
-        )
-    style = NetworkChanges(norm=config.norm, activation=config.activation, init=config.init)
-    return {"input_dim": config.feature_dim, "units": config.units, **style}
+def preset_arguments(config: Preset) -> dict[str, Any]:
+    """Its widths and style."""
+    if not hasattr(config, "head_arguments"):
+        raise TypeError(f"`config` must be a preset or a model; got {type(config).__name__}.")
+    return config.head_arguments
 
 
 def network_arguments(

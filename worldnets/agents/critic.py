@@ -1,26 +1,26 @@
 """Dreamer's critic."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from worldnets._tensors import Array
-from worldnets.agents.arguments import CriticChanges, network_arguments, preset_arguments
+from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
 from worldnets.distributions.discrete import Bernoulli
 from worldnets.distributions.regression import Regression, TwoHot
 from worldnets.init import Scheme
-from worldnets.layers.base import Composite, as_size
+from worldnets.layers.base import as_size
 from worldnets.layers.factories import ModuleType
-from worldnets.objectives.heads import Output, ScalarHead
-from worldnets.presets import Config
-from worldnets.presets.fields import Activation, Norm
+from worldnets.layers.heads import Output, ScalarHead
+from worldnets.layers.mlp import Activation, Norm
+from worldnets.saveable import Saveable
 from worldnets.spaces.values import as_tensor
 from worldnets.training.parameters import polyak_update
 
 
-class Critic(Composite):
+class Critic(Saveable):
     """DreamerV3's critic: a `ScalarHead`, and a slow copy of it that steadies its training.
 
     Args:
@@ -41,6 +41,8 @@ class Critic(Composite):
     >>> critic.loss(features, torch.tensor([3.0, -1.0])).mean().backward()
     >>> critic.update_slow()  # after each step of the optimiser
     """
+
+    _editable = ("slow_rate",)
 
     def __init__(
         self,
@@ -73,15 +75,9 @@ class Critic(Composite):
         self.slow = copy.deepcopy(self.value).requires_grad_(False)
 
     @classmethod
-    def from_preset(cls, config: Config, **changes: Unpack[CriticChanges]) -> "Critic":
+    def from_preset(cls, config: Preset, **changes: Any) -> "Critic":
         """As `Actor.from_preset`, with the output and the bins of the preset's reward head."""
-        arguments: CriticChanges = {
-            **preset_arguments(config),
-            "output": config.reward_output,
-            "bins": config.bins,
-            **changes,
-        }
-        return cls(**arguments)
+        return cls(**preset_arguments(config) | changes)
 
     def reset_parameters(self) -> None:
         self.value.reset_parameters()

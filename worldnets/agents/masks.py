@@ -5,17 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from worldnets.dynamics.actions import action_specs
-from worldnets.layers.base import required
-from worldnets.observations import keys
+from worldnets.model import Model
+from worldnets.observations.actions import action_specs
 from worldnets.spaces import Discrete
-from worldnets.world_model import WorldModel
+from worldnets.states import features_of
 
 
 class ObservedMasks:
     """`mask` is an observation key, such keys by action key, or None for no masks."""
 
-    def __init__(self, model: WorldModel, mask: str | Mapping[str, str] | None) -> None:
+    def __init__(self, model: Model, mask: str | Mapping[str, str] | None) -> None:
         self.obs_space, self.action_space = model.obs_space, model.action_space
         specs = action_specs(model.action_space)
         widths = {key: spec.width for key, spec in specs.items() if isinstance(spec, Discrete)}
@@ -25,7 +24,9 @@ class ObservedMasks:
                 "those to observation keys."
             )
         self.sources = dict.fromkeys(widths, mask) if isinstance(mask, str) else dict(mask or {})
-        decoded = getattr(model.decoder, "mlp_keys", ())
+        flat = [key for key, spec in self.obs_space.leaves.items() if len(spec.shape) == 1]
+        blank = features_of(model.initial(1))
+        decoded = list(model.decode_keys(blank, flat)) if self.sources else []
         for action, source in self.sources.items():
             spec = self.obs_space.leaves.get(source)
             if spec is None or source not in decoded or spec.shape != (widths.get(action),):
@@ -47,15 +48,12 @@ class ObservedMasks:
             }
         return self.action_space.unflatten(found)
 
-    def predict(self, model: WorldModel, features: Tensor) -> object:
+    def predict(self, model: Model, features: Tensor) -> object:
         """The masks that the decoder expects at `features` `(*B, F)`."""
         if not self.sources:
             return None
-        outputs, found = required(model.decoder, "decoder", "mlp_decoder")(features), {}
-        for action, source in self.sources.items():
-            spec, symlog = self.obs_space.leaves[source], model.config.symlog
-            chances = keys.prediction(spec, outputs[source], symlog, False).mean
-            found[action] = self._likely(action, chances)
+        decoded = model.decode_keys(features, self.sources.values())
+        found = {k: self._likely(k, decoded[source].mean) for k, source in self.sources.items()}
         return self.action_space.unflatten(found)
 
     def _likely(self, action: str, chances: Tensor) -> Tensor:

@@ -143,6 +143,14 @@ class Policy:
         }
         return self.space.unflatten(draws)
 
+    def clipped(self, action: object) -> Any:
+        """A draw with `clip=False`, brought within the bounds."""
+        leaves = self.space.flatten(action)
+        for key, part in self.parts.items():
+            if isinstance(part, ClippedGaussian):
+                leaves[key] = leaves[key].clamp(*_bounds(part.spec, part.mean))
+        return self.space.unflatten(leaves)
+
     def _refuse_nan(self) -> None:
         """A draw from NaN would look like any other action."""
         if torch.compiler.is_compiling() or _IMAGINING.get():

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worldnets.evaluation.forecast import Forecast, Forecaster, forecast
+from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.layers.base import unwrap
+from worldnets.model import Model
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
 
@@ -84,7 +85,7 @@ class Report:
 
 
 def what_if(
-    model: Forecaster,
+    model: Model,
     start: Batch,
     plans: Mapping[str, object],
     key: str | None = None,

@@ -7,14 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets.evaluation.forecast import Forecast, Forecaster, cut, forecast
+from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.report import Report
 from worldnets.layers.base import as_size, unwrap
+from worldnets.model import Model
 from worldnets.observations import keys
 from worldnets.replay import SequenceReplay
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
+from worldnets.states import select
 
 _BATCH_VALUES, _BATCH_ROWS = 2**22, 2**12  # a batch holds at most so many of each, or one window
 _MEAN_VALUES = 2**28  # of a larger column, a random share of the rows gives the mean
@@ -32,11 +34,10 @@ def evaluate(
     """Score what `model` predicts from actions alone. Use a replay of held-out episodes.
 
     The model sees `context` steps of each window, and then only the actions. It takes the mode of
-    every latent. Its training mode and all random states are left as they were.
+    every draw. Its training mode and all random states are left as they were.
 
     Args:
-        model: A `WorldModel`, which may be compiled or wrapped in DistributedDataParallel. Or a
-            `Dreamer4`, which draws each frame in four steps.
+        model: Any `wn.Model`, which may be compiled or wrapped in DistributedDataParallel.
         replay: Gives the windows, each inside one episode, and the mean value.
         context, horizon: Steps seen, and steps predicted.
         windows: How many are drawn, with replacement.
@@ -46,9 +47,9 @@ def evaluate(
         A `Report`: print it, read its `errors`, or draw it.
     """
     model = unwrap(model)
-    if not isinstance(model, Forecaster) or not isinstance(replay, SequenceReplay):
+    if not isinstance(model, Model) or not isinstance(replay, SequenceReplay):
         raise TypeError(
-            "wn.evaluate takes a WorldModel or a Dreamer4, and a SequenceReplay; got "
+            "wn.evaluate takes a wn.Model and a SequenceReplay; got "
             f"{type(model).__name__} and {type(replay).__name__}."
         )
     context, horizon = as_size(context, "context"), as_size(horizon, "horizon")
@@ -63,7 +64,7 @@ def evaluate(
         # One window more than is scored, so that each can borrow the actions of the next.
         count = min(batch_size, windows - done) + 1
         drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
-        for name, result in _forecast_twice(model, drawn, context, seed + 2 * done).items():
+        for name, result in _forecast_twice(model, drawn, context).items():
             if not done:
                 if name == "dynamics":  # latents are in no replay
                     means[name] = result.truth.mean((0, 1))
@@ -82,19 +83,11 @@ def evaluate(
     return Report(means_by_kind, context, horizon, windows, shown)
 
 
-def _forecast_twice(
-    model: Forecaster, drawn: Batch, context: int, seed: int
-) -> dict[str, Forecast]:
+def _forecast_twice(model: Model, drawn: Batch, context: int) -> dict[str, Forecast]:
     """All windows but the last, under their own actions and under the next window's."""
-    own, borrowed, every, ahead = slice(-1), slice(1, None), slice(None), slice(context, None)
-    batch = Batch(
-        obs=cut(model.obs_space, drawn["obs"], own, every),
-        prev_action=cut(model.action_space, drawn["prev_action"], own, every),
-        is_first=drawn["is_first"][own],
-        reward=drawn["reward"][own],
-    )
-    plans = [cut(model.action_space, drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]
-    return forecast(model, batch, context, plans, seed)
+    own, borrowed, ahead = slice(-1), slice(1, None), slice(context, None)
+    plans = [select(drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]
+    return forecast(model, select(drawn, own), context, plans)
 
 
 def _guesses(result: Forecast, mean: Tensor, context: int) -> dict[str, Tensor]:

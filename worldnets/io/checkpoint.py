@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
@@ -12,14 +13,14 @@ from torch import Tensor, nn
 
 from worldnets._files import PathLike, atomic_path, user_path
 from worldnets._version import __version__
-from worldnets.io import blueprint
-from worldnets.layers.base import COMPILED, Module, unwrap
+from worldnets.io import blueprint, pickles
+from worldnets.layers.base import COMPILED, Module, Upgrading, unwrap
+from worldnets.saveable import Description, Saveable, rebuild, upgraded
 from worldnets.spaces.values import Device
-from worldnets.world_model import WorldModel
 
 FORMAT = 2
 _ENTRY, _CHECKSUM = "worldnets", "sha256"  # of the file's metadata
-_DTYPES = ("F16", "BF16", "F32", "F64")
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 MAX_TENSORS, MAX_DESCRIPTION = 2**16, 2**24  # the second in characters
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
 
@@ -37,22 +38,29 @@ def _mismatch(shapes: Mapping[str, Sequence[int]], model: nn.Module) -> str | No
     return None
 
 
-def _saved_kind(model: nn.Module, call: str) -> blueprint.Saved:
+def _saved_kind(model: nn.Module, call: str) -> Saveable:
     model = unwrap(model)
-    if not isinstance(model, blueprint.Saved):
+    if not isinstance(model, Saveable):
         raise TypeError(
-            f"{call} takes a WorldModel, an Actor, a Critic or a part of Dreamer 4, got "
+            f"{call} takes a wn.Model, an agent, an Actor or a Critic, got "
             f"{type(model).__name__}. For any other module, use its `state_dict`."
         )
     return model
 
 
-def _own_parts(model: blueprint.Saved, state: Mapping[str, Tensor]) -> str | None:
+def _blank(description: Description) -> Saveable:
+    """The described module, without memory for its weights."""
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they were shown when it was first built
+        return rebuild(description)
+
+
+def _own_parts(model: Saveable, state: Mapping[str, Tensor]) -> str | None:
     """Why `load` could not build `model` from its description alone, if it could not."""
-    description = json.loads(json.dumps(blueprint.describe(model)))
+    description = blueprint.described(model)
     try:
-        rebuilt = blueprint.build(description)
-    except ValueError as error:
+        rebuilt = _blank(description)
+    except Exception as error:  # a user's constructor may fail in any way
         return str(error).rstrip(".")
     shapes = {name: x.shape for name, x in state.items()}
     reason = blueprint.difference(model, rebuilt) or _mismatch(shapes, rebuilt)
@@ -75,7 +83,7 @@ def _check_values(model: nn.Module, state: Mapping[str, Tensor], path: PathLike)
 
 
 def save(model: nn.Module, path: PathLike) -> None:
-    """Write a `WorldModel`, an `Actor`, a `Critic` or a part of Dreamer 4 to one file, atomically.
+    """Write a model, an agent, an `Actor` or a `Critic` to one file, atomically.
 
     The safetensors file keeps the config, the spaces, the loss weights and the weights as they are.
     The model may be compiled or wrapped in DistributedDataParallel. One with parts of your own is
@@ -84,7 +92,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     model = _saved_kind(model, "wn.save(model, path)")
     state = _state(model)
     _check_values(model, state, path)
-    description = {"format": FORMAT, "version": __version__, **blueprint.describe(model)}
+    description = {"format": FORMAT, "version": __version__, **model.describe()}
     header = json.dumps(description | {"own_parts": _own_parts(model, state)})
     # Copies, because safetensors refuses views of one buffer, as flat optimisers make.
     tensors = {name: x.to("cpu", copy=True).contiguous() for name, x in state.items()}
@@ -103,7 +111,7 @@ def _checksum(description: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
     digest = hashlib.sha256(description.encode())
     for name, x in tensors:
         digest.update(json.dumps([name, str(x.dtype), x.shape]).encode())
-        digest.update(x.flatten().view(torch.uint8).numpy())
+        digest.update(x.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -138,40 +146,54 @@ def _description(file: safe_open, path: PathLike) -> dict[str, Any]:
     return description
 
 
-def _checked(
-    file: safe_open, path: PathLike, into: blueprint.Saved | None
-) -> tuple[blueprint.Saved, dict[str, float]]:
-    """`into`, or else a model on the meta device, and its loss weights. No weight is read yet."""
-    description = _description(file, path)
+def _restore(
+    description: Description,
+    state: dict[str, Tensor],
+    path: PathLike,
+    into: Saveable | None,
+    device: Device,
+) -> Saveable:
+    """`into`, or else a new module, with these weights. All is checked before any is copied."""
     if into is None and description.get("own_parts"):
         raise ValueError(
             f"{path} holds a model with parts of your own ({description['own_parts']}). Build it "
             "again, and call wn.load(path, into=model)."
         )
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    shapes = {name: part.get_shape() for name, part in slices.items()}
     try:
+        description = upgraded(description)
         if into is None:
-            blueprint.check_size(description, len(shapes), user_path(path).stat().st_size // 2)
-        model = blueprint.build(description) if into is None else into
+            blueprint.check_size(description, len(state), user_path(path).stat().st_size // 2)
+        model = _blank(description) if into is None else into
+        for name, part in model.named_modules():
+            if isinstance(part, Upgrading):
+                part.upgrade(state, f"{name}.".replace(f"{COMPILED}.", "").lstrip("."))
         fault = None if into is None else blueprint.disagreement(description, into)
-        fault = fault or _mismatch(shapes, model)
+        fault = fault or _mismatch({name: x.shape for name, x in state.items()}, model)
         for name, x in () if fault else _state(model).items():
-            if x.is_floating_point() and slices[name].get_dtype() not in _DTYPES:
-                fault = f"`{name}` is {slices[name].get_dtype()}, but should be one of {_DTYPES}"
-        if not fault:
-            return model, blueprint.loss_weights(description, model)
+            if x.is_floating_point() and state[name].dtype not in _DTYPES:
+                fault = f"`{name}` is {state[name].dtype}, but should be one of {_DTYPES}"
+        loss_weights = [] if fault else blueprint.loss_weights(description, model)
     except _MALFORMED as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-    if into is not None:
+    if fault and into is not None:
         raise ValueError(
             f"{path} does not fit this {type(into).__name__}, which was left as it was: {fault}. "
             "Build it as the saved one was built."
         )
-    raise ValueError(
-        f"{path} is damaged, or needs a newer worldnets (it is from "
-        f"{description.get('version')}, this is {__version__}): {fault}."
-    )
+    if fault:
+        raise ValueError(
+            f"{path} is damaged, or needs a newer worldnets (it is from "
+            f"{description.get('version')}, this is {__version__}): {fault}."
+        )
+    # Copies, so that the model does not depend on a mapping of the file.
+    state = {name: state[name].to(device, copy=True) for name in _state(model)}
+    if into is None:
+        model.load_state_dict(state, assign=True)
+    else:
+        _fill(model, state)
+    for part_model, weights in loss_weights:
+        part_model.loss_weights = weights
+    return model
 
 
 def _fill(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -196,10 +218,11 @@ def load(path: PathLike, device: Device = "cpu", *, into: None = None) -> Any: .
 def load(path: PathLike, *, into: Module) -> Module: ...
 
 
-def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = None) -> nn.Module:
-    """The `WorldModel`, `Actor` or `Critic` that `save` wrote, on `device`, in its saved dtype.
+def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = None) -> Any:
+    """What `save` wrote, on `device`, in its saved dtype.
 
-    Nothing in the file is run. A cut, foreign or newer file is a ValueError that names it.
+    Nothing in the file is run. A cut, foreign or newer file is a ValueError that names it. It also
+    opens a whole model, or a dict of them, that an earlier release pickled.
 
     Args:
         into: A model built as the saved one was, for one with parts of your own. It is filled and
@@ -213,21 +236,18 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     16
     """
     target = None if into is None else _saved_kind(into, "wn.load(path, into=model)")
-    open(user_path(path), "rb").close()  # for Python's own errors about a missing file or a folder
+    if pickles.is_pickle(user_path(path)):
+        found = pickles.read(user_path(path))
+        restored = {k: _restore(*saved, path, target, device) for k, saved in found.items()}
+        return restored.get(None, restored) if into is None else into
     try:
         with safe_open(user_path(path), "pt") as file:
-            model, loss_weights = _checked(file, path, target)
-            # Copies, so that the model does not depend on a mapping of the file.
-            state = {name: file.get_tensor(name).to(device, copy=True) for name in _state(model)}
+            description = _description(file, path)
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
+            model = _restore(description, state, path, target, device)
     except SafetensorError as error:
         raise ValueError(
-            f"{path} is cut short, or not a file from wn.save ({error}). Files from torch.save "
-            "open with torch.load, and official DreamerV3 runs with wn.load_dreamerv3."
+            f"{path} is cut short, or not a file from wn.save ({error}). Official DreamerV3 runs "
+            "open with wn.load_dreamerv3."
         ) from None
-    if into is None:
-        model.load_state_dict(state, assign=True)
-    else:
-        _fill(model, state)
-    if isinstance(model, WorldModel):
-        model.loss_weights = loss_weights
     return model if into is None else into

@@ -10,35 +10,42 @@ from torch import Tensor, nn
 from worldnets._files import PathLike, atomic_path
 from worldnets._private import pytree
 from worldnets.agents import Actor
-from worldnets.fast import set_fast
-from worldnets.layers.base import placement, required
+from worldnets.layers.base import FastModule, placement, required
+from worldnets.model import Model
 from worldnets.spaces import Schema
 from worldnets.spaces.schema import listed_leaves
-from worldnets.world_model import WorldModel
+from worldnets.states import State, features_of
 
 
 class _Step(nn.Module):
-    def __init__(self, model: WorldModel, actor: Actor, sample: bool) -> None:
+    def __init__(self, model: Model, actor: Actor | None, sample: bool) -> None:
         super().__init__()
         # A snapshot, without the networks that acting never calls.
-        parts = model.decoder, model.reward, model.continuation, getattr(model, "objectives", None)
-        self.model, self.actor = copy.deepcopy((model, actor), dict.fromkeys(map(id, parts)))
-        self.sample, self.layout = sample, pytree.tree_structure(model.dynamics.initial(1))
-        set_fast(self, False).requires_grad_(False).eval()
+        unused = [getattr(model, name, None) for name in model._unused_in_acting]
+        self.model, self.actor = copy.deepcopy((model, actor), dict.fromkeys(map(id, unused)))
+        self.sample, self.layout = sample, pytree.tree_structure(model.initial(1))
+        for module in self.requires_grad_(False).eval().modules():
+            if isinstance(module, FastModule):
+                module.fast = False
 
     def forward(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: Tensor,
-        deter: Tensor,
-        stoch: Tensor,
-        *carry: Tensor,
+        self, obs: object, prev_action: object, is_first: Tensor, *state: Tensor
     ) -> tuple[object, ...]:
-        before = pytree.tree_unflatten((deter, stoch, *carry), self.layout)
-        state = self.model.step(obs, prev_action, is_first, before, sample=self.sample)
-        policy = self.actor.predict(state.features)
-        return policy.sample() if self.sample else policy.mode, *pytree.tree_leaves(state)
+        before = pytree.tree_unflatten(state, self.layout)
+        after = self.model.step(obs, prev_action, is_first, before, sample=self.sample)
+        if self.actor is None:
+            return tuple(pytree.tree_leaves(after))
+        policy = self.actor.predict(features_of(after))
+        return policy.sample() if self.sample else policy.mode, *pytree.tree_leaves(after)
+
+
+def _state_names(state: State) -> list[str]:
+    """Each field's name, numbered if the field holds several tensors."""
+    names = []
+    for name, field in (state._asdict() if hasattr(state, "_asdict") else state).items():
+        count = len(pytree.tree_leaves(field))
+        names += [name] if isinstance(field, Tensor) else [f"{name}{i}" for i in range(count)]
+    return names
 
 
 def _names(space: Schema, name: str) -> list[str]:
@@ -47,19 +54,19 @@ def _names(space: Schema, name: str) -> list[str]:
 
 
 def _check(model: object, actor: object, path: PathLike | None) -> None:
-    if not isinstance(model, WorldModel) or not isinstance(actor, Actor):
+    if not isinstance(model, Model) or not isinstance(actor, Actor | None):
         raise TypeError(
-            f"export_step takes a WorldModel and an Actor, got {type(model).__name__} and "
+            f"export_step takes a wn.Model and an Actor, got {type(model).__name__} and "
             f"{type(actor).__name__}."
         )
-    if actor.action_space != model.action_space or actor.input_dim != model.feature_dim:
+    if actor and (actor.action_space != model.action_space or actor.input_dim != model.feature_dim):
         raise ValueError(
             f"The actor maps {actor.input_dim} features to {actor.action_space}, but the model "
             f"has {model.feature_dim} and takes {model.action_space}. Pass its own actor."
         )
-    if placement(actor) != model._placement():
+    if actor and placement(actor) != model.placement:
         raise ValueError(
-            f"The model is {model._placement()}, but the actor is {placement(actor)}. Give both "
+            f"The model is {model.placement}, but the actor is {placement(actor)}. Give both "
             "the same device and dtype."
         )
     if path is None:
@@ -71,19 +78,18 @@ def _check(model: object, actor: object, path: PathLike | None) -> None:
 
 
 def export_step(
-    model: WorldModel, actor: Actor, path: PathLike | None = None, *, sample: bool = False
+    model: Model, actor: Actor | None = None, path: PathLike | None = None, *, sample: bool = False
 ) -> torch.export.ExportedProgram:
     """Export one step of acting, for any batch size.
 
-    The graph maps `(obs, prev_action, is_first, deter, stoch)` to `(action, deter, stoch)`. Each
-    has one leading batch axis; observations and actions are raw, in their space's dtype, and
-    `is_first` is bool. Where it is set, the other inputs but `obs` are ignored: start with zeros.
-    Dynamics with a carry add its tensors after `stoch`, on both sides, in the shapes of
-    `model.dynamics.initial(batch).carry`.
+    The graph maps `(obs, prev_action, is_first, *state)` to `(action, *state)`, or without an actor
+    to the state alone. That is the tensors of `model.initial(batch)`, in order. Each input has one
+    leading batch axis; observations and actions are raw, in their space's dtype, and `is_first` is
+    bool. Where it is set, the other inputs but `obs` are ignored: start with zeros.
 
     In ONNX the inputs are called "obs/<key>", "prev_action/<key>" (for a bare space, "obs" and
-    "prev_action"), "is_first", "deter" and "stoch", and the outputs "action/<key>", "next_deter"
-    and "next_stoch". A carry is "carry0", "carry1", ... and "next_carry0", ....
+    "prev_action"), "is_first" and as the state's fields are, such as "deter" or "carry0". The
+    outputs are "action/<key>" and "next_<field>".
 
     Args:
         model, actor: They are copied, not changed.
@@ -95,18 +101,17 @@ def export_step(
         The program; its `.module()` is callable.
     """
     _check(model, actor, path)
-    device, rows = model._placement()[0], 2  # a batch of 1 would be taken for a constant
+    device, rows = model.placement[0], 2  # a batch of 1 would be taken for a constant
     spaces = model.obs_space, model.action_space
     is_first = torch.zeros(rows, dtype=torch.bool, device=device)
-    state = [x.contiguous() for x in pytree.tree_leaves(model.dynamics.initial(rows).detach())]
-    state_names = ["deter", "stoch", *(f"carry{i}" for i in range(len(state) - 2))]
+    state = [x.detach().clone() for x in pytree.tree_leaves(model.initial(rows))]
     inputs = (*(space.example(rows, device=device) for space in spaces), is_first, *state)
 
     batch = {0: torch.export.Dim("batch")}
     shapes = (
         *(space.unflatten(dict.fromkeys(space.leaves, batch)) for space in spaces),
-        *[batch] * 3,
-        *[(batch,) * (len(state) - 2)] * (len(state) > 2),
+        batch,
+        (batch,) * len(state),
     )
 
     step = _Step(model, actor, sample)
@@ -118,7 +123,8 @@ def export_step(
             torch.export.save(program, file)
         else:
             names = [*_names(model.obs_space, "obs"), *_names(model.action_space, "prev_action")]
-            actions = _names(model.action_space, "action")
+            actions = _names(model.action_space, "action") if actor else []
+            state_names = _state_names(model.initial(1))
             graph = torch.onnx.export(
                 program,
                 input_names=[*names, "is_first", *state_names],

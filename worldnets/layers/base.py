@@ -36,6 +36,18 @@ class Composite(nn.Module):
         return torch.zeros(1, *sides, device=device, dtype=dtype)
 
 
+class Upgrading(nn.Module):
+    """A module whose `state_dict` has changed since a release. `upgrade` edits an old one."""
+
+    def upgrade(self, state: dict[str, Any], prefix: str) -> None:
+        """Give the entries under `prefix` today's names."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self.upgrade(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
 class FastModule(Composite):
     """A module with a fast twin. `set_fast`, `accelerate` and `set_recompute` set these."""
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict, get_args
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from worldnets.layers.factories import (
     chain_miniblocks,
 )
 from worldnets.layers.linear import EnsembleLinear, Linear
-from worldnets.layers.norm import RMSNorm
+from worldnets.layers.norm import LayerNorm, RMSNorm
 
 
 class MLP(FastModule):
@@ -132,6 +132,14 @@ class MLP(FastModule):
     @has_twin
     def _run_layers(self, x: Tensor) -> Tensor:
         return self._model(x)
+
+
+Norm = Literal["rms", "layer", "none"]
+Activation = Literal["silu", "elu", "relu", "gelu", "mish", "tanh"]
+NORMS: dict[str, ModuleType] = {"rms": RMSNorm, "layer": LayerNorm, "none": None}
+ACTIVATIONS: dict[str, ModuleType] = dict(
+    zip(get_args(Activation), (nn.SiLU, nn.ELU, nn.ReLU, nn.GELU, nn.Mish, nn.Tanh), strict=True)
+)
 
 
 class Style(TypedDict, total=False):

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from worldnets.layers.base import Upgrading
 
 UNLIMITED = 2**31
 
 
-class TrainedLength(nn.Module):
+class TrainedLength(Upgrading):
     """The longest sequence that a loss was computed on, in training mode and with gradients.
 
     Models train on short windows and then act for whole episodes. A layer that then looked further
@@ -36,7 +38,6 @@ class TrainedLength(nn.Module):
         """The limit, as a scalar on the device."""
         return torch.where(self.steps > 0, self.steps, UNLIMITED)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Weights that were stored without a length go on computing what they did.
-        state_dict.setdefault(f"{prefix}steps", torch.tensor(UNLIMITED))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def upgrade(self, state: dict[str, Any], prefix: str) -> None:
+        """Weights that were stored without a length go on computing what they did."""
+        state.setdefault(f"{prefix}steps", torch.tensor(UNLIMITED))

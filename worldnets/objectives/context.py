@@ -1,13 +1,13 @@
 """What an objective reads."""
 
-from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldnets.dynamics import RSSMState, State
 from worldnets.spaces.batch import Batch
+from worldnets.states import State
 
 
 class Context(NamedTuple):
@@ -31,8 +31,4 @@ class Context(NamedTuple):
 def blank_context(features: Tensor, embed: Tensor, stoch: Tensor, actions: object = ()) -> Context:
     """A context around these `(B, T, ...)`, to summarise an objective with."""
     batch = Batch(obs=(), prev_action=actions, is_first=features[..., 0].bool())
-    return Context(batch, embed, RSSMState(features, stoch), features, stoch, stoch, None)
-
-
-# A loss is (B, T) or a scalar. Several come by key, and are then named "<objective>/<key>".
-Objective = Callable[[Context], Tensor | Mapping[str, Tensor]]
+    return Context(batch, embed, SimpleNamespace(stoch=stoch), features, stoch, stoch, None)

@@ -25,6 +25,8 @@ class _Projecting(Composite):
         check_width(self, context.features, self.projection.in_features, "features")
         check_width(self, context.embed, self.projection.out_features, "an embedding")
         projected, embed = self.projection(context.features), context.embed.detach()
+        if "obs_missing" in context.batch:
+            projected, embed = (x[~context.batch["obs_missing"].bool()] for x in (projected, embed))
         return joined(upcast(projected).flatten(0, -2)), joined(upcast(embed).flatten(0, -2))
 
     def _example_inputs(self) -> tuple[object, ...]:

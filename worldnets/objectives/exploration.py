@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldnets.dynamics.actions import action_schema, action_width, encode_leaves
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.objectives.context import Context, blank_context
+from worldnets.observations.actions import action_schema, action_width, encode_leaves
 
 
 class Disagreement(Composite):
@@ -43,7 +43,7 @@ class Disagreement(Composite):
     def forward(self, context: Context) -> Tensor:
         """`(B, T)`: the members' mean squared error on each row that has one before it."""
         first = context.batch["is_first"].bool()
-        codes = self._encode(context.batch["prev_action"], context.features, first[..., None])
+        codes = self._encode(context.batch["prev_action"], context.features, first)
         guesses = self._predict(context.features[..., :-1, :], codes[..., 1:, :])
         errors = (guesses - context.states.stoch[..., 1:, :].detach()).square().sum(-1).mean(0)
         return torch.where(first, 0, F.pad(errors, (1, 0)))
@@ -65,7 +65,7 @@ class Disagreement(Composite):
 
     def _encode(self, actions: object, like: Tensor, reset: Tensor | None = None) -> Tensor:
         leaves, _ = self.action_space.tensors(actions, like.device)
-        return encode_leaves(self.action_space, leaves, like.dtype, True, reset)
+        return encode_leaves(self.action_space, leaves, like.dtype, "bounded", reset)
 
     def _predict(self, features: Tensor, codes: Tensor) -> Tensor:
         return upcast(self.ensemble(torch.cat((features, codes), -1).detach()))

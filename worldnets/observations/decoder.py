@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from worldnets._tensors import Array
 from worldnets.init import Scheme
-from worldnets.layers.base import Composite, as_size, check_width
+from worldnets.layers.base import Composite, as_size, check_width, required
 from worldnets.layers.factories import ModuleType
 from worldnets.layers.mlp import Style
 from worldnets.layers.norm import RMSNorm
@@ -177,11 +177,20 @@ class MultiDecoder(Composite):
                 "`predict` needs to know the space; build the decoder with "
                 "MultiDecoder.from_space, or call it for its raw outputs."
             )
-        specs, outputs = self.space.leaves, self.space.flatten(self(features), partial=True)
-        options = self._symlog, self._gaussian
-        return self.space.unflatten(
-            {key: keys.prediction(specs[key], x, *options) for key, x in outputs.items()}
-        )
+        outputs = self.space.flatten(self(features), partial=True)
+        return self.space.unflatten(self._distributions(outputs))
+
+    def predict_keys(self, features: Tensor, wanted: Collection[str]) -> dict[str, keys.Prediction]:
+        """`predict` for some keys, by key. A network that gives none of them does not run."""
+        outputs: dict[str, Tensor] = {}
+        for child in self.cnn_decoder, self.mlp_decoder:
+            if child is not None and any(key in wanted for key in child_keys(child)):
+                outputs |= {key: x for key, x in child(features).items() if key in wanted}
+        return self._distributions(outputs)
+
+    def _distributions(self, outputs: Mapping[str, Tensor]) -> dict[str, keys.Prediction]:
+        specs, options = required(self.space, "space", "leaves"), (self._symlog, self._gaussian)
+        return {key: keys.prediction(specs[key], x, *options) for key, x in outputs.items()}
 
     def extra_repr(self) -> str:
         if self.space is None:

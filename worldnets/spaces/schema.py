@@ -98,10 +98,6 @@ class Schema:
         self.require(overrides, "overrides")
         self._find_routes()
 
-    def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state)
-        self._find_routes()  # which the first release did not pickle
-
     def _find_routes(self) -> None:
         """Note the branches on the way to each leaf, which spares `flatten` a walk."""
         branches: dict[_tree.Path, _tree.Branch] = {}
@@ -191,21 +187,26 @@ class Schema:
 
         An absent key is left out of a dict, and is None in a tuple.
         """
+        if isinstance(self._tree, str):  # a bare space
+            return leaves.get(self._tree)
         return _tree.map_leaves(
             lambda _, key: leaves.get(str(key)), self._tree, finish=_without_absent
         )
 
     def tensors(
-        self, value: object, device: Device = None
+        self, value: object, device: Device = None, *, partial: bool = False
     ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
         """Flatten, convert and check `value`; return its leaves and their leading dimensions."""
         leaves, leads = {}, {}
-        for key, leaf in self.flatten(value).items():
+        for key, leaf in self.flatten(value, partial=partial).items():
             label, spec = self.label(key), self.leaves[key]
             given = as_tensor(leaf, None, label)
             leads[label] = check_value(spec, given, label)
-            refuse_codes(key, label, spec, given)
+            if isinstance(spec, Image):
+                refuse_codes(key, label, spec, given)
             leaves[key] = as_tensor(given, device)
+        if not leaves:
+            raise ValueError(f"Expected at least one of the {self.name} keys {list(self.leaves)}.")
         return leaves, common_lead(leads)
 
     def example(self, *lead: int, device: Device = None) -> Any:

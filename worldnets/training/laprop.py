@@ -182,9 +182,30 @@ class LaProp(torch.optim.Optimizer):
                 state.update({name: _new_moment(weight) for name in _MOMENTS})
             if is_16_bit(weight) and "remainder" not in state:
                 state["remainder"] = _new_moment(weight)
-        counts, momenta, squares = ([s[name] for s in states] for name in ("step", *_MOMENTS))
-        done, (beta1, beta2) = torch.stack(counts).to(lengths.dtype), group["betas"]
-        one = torch.ones_like(lengths[0])
+        counts = [state["step"] for state in states]
+        done = torch.stack(counts).to(lengths.dtype)
+        steps, scales = self._steps(group, weights, raw, lengths, done, finite)
+        risen = (done / group["warmup"]).clamp(max=1) if group["warmup"] else 1
+        _scale(steps, torch.where(finite, group["lr"] * risen * scales, 0))
+        if is_16_bit(weights[0]):
+            for weight, step, state in zip(weights, steps, states, strict=True):
+                subtract_with_remainder(weight, step, state["remainder"])
+        else:
+            each("sub_", weights, steps)
+        each("add_", counts, [finite.long()] * len(counts))
+
+    def _steps(
+        self,
+        group: dict[str, Any],
+        weights: list[Tensor],
+        raw: list[Tensor],
+        lengths: Tensor,
+        done: Tensor,
+        finite: Tensor,
+    ) -> tuple[list[Tensor], Tensor]:
+        """Update the moments. Gives each weight's direction, and its factor at a rate of 1."""
+        momenta, squares = ([self.state[weight][name] for weight in weights] for name in _MOMENTS)
+        (beta1, beta2), one = group["betas"], torch.ones_like(lengths[0])
 
         factors = torch.ones_like(lengths)
         if group["clip"] is not None:
@@ -205,15 +226,8 @@ class LaProp(torch.optim.Optimizer):
 
         each("mul_", momenta, torch.where(finite, beta1, one))
         each("addcdiv_", momenta, grads, rms, value=1 - beta1)
-        rate = group["lr"] * ((done / group["warmup"]).clamp(max=1) if group["warmup"] else one)
         each("copy_", grads, momenta)
-        _scale(grads, torch.where(finite, rate / _debiasing(beta1, done + 1), 0))
-        if is_16_bit(weights[0]):
-            for weight, step, state in zip(weights, grads, states, strict=True):
-                subtract_with_remainder(weight, step, state["remainder"])
-        else:
-            each("sub_", weights, grads)
-        each("add_", counts, [finite.long()] * len(counts))
+        return grads, 1 / _debiasing(beta1, done + 1)
 
 
 def _new_moment(weight: Tensor) -> Tensor:

@@ -1,0 +1,113 @@
+"""The direction of imports, the families' walls, and the names that the manual shows."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import worldnets as wn
+from tests.observations.samples import random_batch
+
+PACKAGE = Path(wn.__file__).parent
+SOURCES = {path: path.relative_to(PACKAGE).parts for path in sorted(PACKAGE.rglob("*.py"))}
+# Each may import only from those before it.
+ORDER = """_version _files _tree _containers _private _twins _tensors settings states spaces functional
+init distributions layers observations training objectives inspection replay data saveable model
+registry evaluation planning agents io testing models accel fast __init__ run __main__ compat"""
+FAMILY_NAMES = {"WorldModel", "RSSM", "RSSMState", "CarriedState", "Dreamer4", "Tokenizer"}
+FAMILY_NAMES |= {"ShortcutDynamics", "TDMPC2", "TDMPC2Model", "LeWM", "DinoWM"}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("worldnets"):
+            yield from ([*node.module.split("."), alias.name][1:] for alias in node.names)
+
+
+def test_imports_run_one_way():
+    order = ORDER.split()
+    for path, (top, *_) in SOURCES.items():
+        own = top.removesuffix(".py")
+        for target, *_ in imported(path):
+            assert order.index(target if target in order else "__init__") <= order.index(own), path
+            assert target != "accel" or own in ("accel", "fast", "__init__"), path
+
+
+def test_only_models_accel_and_compat_know_a_family():
+    for path, parts in SOURCES.items():
+        if parts[0] in ("models", "accel", "compat", "__init__.py"):
+            continue
+        assert all(target[0] != "models" for target in imported(path)), path
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            name = getattr(node, "id", None) or getattr(node, "attr", None)
+            assert name not in FAMILY_NAMES and name != "rssm", path
+            if isinstance(node, ast.Compare):
+                compared = {getattr(x, "value", None) for x in (node.left, *node.comparators)}
+                assert not compared & {*FAMILY_NAMES, *wn.list_models()}, path
+
+
+def test_no_family_imports_another():
+    for path, parts in SOURCES.items():
+        if parts[0] == "models" and len(parts) > 2:
+            assert all(x[1] == parts[1] for x in imported(path) if x[0] == "models"), path
+
+
+def test_a_plain_forward_pass_crosses_few_functions():
+    space = {"image": wn.spaces.Image((64, 64, 3)), "joints": wn.spaces.Vector(7)}
+    model = wn.set_fast(wn.create_model("dreamer_v3", space, wn.spaces.Discrete(5), "1m"), False)
+    batch, crossed = random_batch(model, 2, 3), set()
+
+    def note(frame, event, _):
+        code = frame.f_code
+        if event == "call" and code.co_filename.startswith(str(PACKAGE)) and code.co_name[0] != "<":
+            crossed.add(code)
+
+    sys.setprofile(note)
+    try:
+        model(batch)
+    finally:
+        sys.setprofile(None)
+        print(c.co_filename[21:], c.co_qualname)
+    assert len(crossed) <= 100 and len({code.co_filename for code in crossed}) <= 20
+    assert len((PACKAGE / "models/dreamer/dynamics/rssm.py").read_text("utf-8").splitlines()) <= 250
+
+
+@pytest.mark.parametrize("source", ["today's manual", "0a49a6e"])
+def test_every_name_that_a_manual_shows_exists(source):
+    if source == "0a49a6e":
+        text = (Path(__file__).parent / "fixtures/0a49a6e/documented_names.txt").read_text("utf-8")
+    else:
+        pages = [PACKAGE.parent / "README.md", *PACKAGE.parent.glob("docs/*.md")]
+        text = "".join(page.read_text("utf-8") for page in pages)
+    for name in set(re.findall(r"\bwn((?:\.\w+)+)", text)):
+        value = wn
+        for part in name.split(".")[1:]:
+            value = getattr(value, part)
+
+
+def test_a_familys_names_can_be_imported_as_from_a_module():
+    from worldnets.dreamer4 import Tokenizer
+    from worldnets.dynamics import GRUCore
+    from worldnets.presets import Config
+
+    assert (Tokenizer, GRUCore, Config) == (
+        wn.dreamer4.Tokenizer,
+        wn.dynamics.GRUCore,
+        wn.presets.Config,
+    )
+
+
+def test_importing_loads_no_extra_and_changes_no_setting():
+    code = """
+import sys, torch
+def settings(): return torch.get_num_threads(), torch.get_rng_state().tolist()
+before = settings()
+import worldnets
+extras = {"gymnasium", "yaml", "onnx", "matplotlib", "sheeprl", "mpi4py", "torch._inductor"}
+print(extras & set(sys.modules), settings() == before)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.strip() == "set() True", result.stderr

@@ -1,5 +1,0 @@
-"""An old path, which pickled models name."""
-
-from worldnets.objectives.heads import ScalarHead
-
-__all__ = ["ScalarHead"]

@@ -1,5 +1,0 @@
-"""Open a run that the official JAX implementation of DreamerV3 (Nature) saved."""
-
-from worldnets.io.dreamerv3.run import DreamerV3Run, load_dreamerv3
-
-__all__ = ["DreamerV3Run", "load_dreamerv3"]

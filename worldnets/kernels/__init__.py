@@ -1,1 +1,0 @@
-"""An old path, which pickled models name."""

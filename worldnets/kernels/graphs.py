@@ -1,5 +1,0 @@
-"""An old path, which pickled models name."""
-
-
-class Graphs:
-    """An empty cache that a pickled RSSM holds. Nothing reads it."""

@@ -1,0 +1,310 @@
+"""The one interface of every world model."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from worldnets._private import first_parameter
+from worldnets.distributions.policy import imagining
+from worldnets.functional import upcast
+from worldnets.layers.base import as_size, evaluating
+from worldnets.observations.actions import action_schema, action_width, encode_leaves
+from worldnets.saveable import Description, Saveable
+from worldnets.spaces import Schema
+from worldnets.spaces.batch import Batch
+from worldnets.spaces.values import as_tensor, common_lead
+from worldnets.states import Lead, State, expand, features_of, fold, lead_of, select, stack, unfold
+from worldnets.training.recipe import Recipe
+
+
+class Draw(TypedDict, total=False):
+    """The keywords of whatever draws: `sample=False` takes the mode, and `generator` the noise."""
+
+    sample: bool
+    generator: torch.Generator | None
+
+
+class Trajectory(NamedTuple):
+    """What a model observed or imagined over T steps."""
+
+    features: Tensor
+    """`(*B, T, F)`: what heads, decoders and policies read."""
+    last: State
+    """The state `(*B)` after the last step, from which to go on."""
+    reward: Tensor | None = None
+    """`(*B, T)`: the expected reward on entering each step, if the model predicts one."""
+    alive: Tensor | None = None
+    """`(*B, T)`: the chance that the episode goes on, times `model.learnt_discount`."""
+    actions: Any = None
+    """Of a rollout: the raw actions `(*B, T, ...)` that led to each step."""
+    states: State = None
+    """The family's own record of each step, `(*B, T)`, if it keeps one."""
+
+
+class Output(NamedTuple):
+    """The result of a loss on a `(B, T)` batch."""
+
+    loss: Tensor
+    """The scalar to minimise."""
+    losses: dict[str, Tensor]
+    """Its unweighted terms: by step, or one scalar for the whole batch."""
+    metrics: dict[str, Tensor] = {}  # noqa: RUF012 (never edited)
+    """Detached scalars on the device, to log."""
+    last: State = None
+    """The state `(B)` after the last step."""
+    features: Tensor | None = None
+    """`(B, T, F)`."""
+    details: dict[str, Any] = {}  # noqa: RUF012
+    """What else a family or an agent gives. Each entry is an attribute too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.details:
+            raise AttributeError(
+                f"This output has no `{name}`, only {[*self._fields, *self.details]}."
+            )
+        return self.details[name]
+
+
+class Model(Saveable, abstract=True):
+    """A world model. Write `initial`, `observe`, `imagine` and `forward`, and the rest follows.
+
+    Step t holds observation t with the action and the reward that *led to* it, all raw, as the
+    environment has them. `is_first` clears the state and that action. A state is any pytree of
+    tensors that has `features`.
+
+    Attributes:
+        loss_weights: The weight of each named loss, for `total`. Edit it freely.
+        discount: Of the returns that agents and critics estimate.
+        learnt_discount: The discount that `alive` already includes.
+        reconstructs: Whether a decoder shapes the features. If not, they may collapse.
+    """
+
+    discount = 1 - 1 / 333
+    learnt_discount = 1.0
+    reconstructs = False
+    _unused_in_acting: ClassVar[tuple[str, ...]] = ()  # parts that an export leaves out
+
+    def __init__(self, obs_space: object, action_space: object, feature_dim: int) -> None:
+        super().__init__()
+        self.obs_space, self.action_space = Schema(obs_space), action_schema(action_space)
+        self.feature_dim = as_size(feature_dim, "feature_dim")
+        self.action_dim = action_width(self.action_space)
+        self.loss_weights: dict[str, float] = {}
+
+    # What a model must write.
+
+    def initial(self, *lead: int) -> State:
+        """The state before an episode's first step, with these leading dimensions."""
+        raise NotImplementedError(f"{type(self).__name__} must define `initial`.")
+
+    def observe(
+        self, obs: Any, prev_action: Any, is_first: Any, state: State = None, **draw: Unpack[Draw]
+    ) -> Trajectory:
+        """Follow `(*B, T)` steps, going on from `state` `(*B)` if there is one."""
+        raise NotImplementedError(f"{type(self).__name__} must define `observe`.")
+
+    def imagine(self, state: State, actions: Any, **draw: Unpack[Draw]) -> Trajectory:
+        """From `state` `(*B)`, predict the step after each of `actions` `(*B, H, ...)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `imagine`.")
+
+    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+        """The losses on a batch `(B, T)`, as `replay.sample` gives it."""
+        raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
+
+    # What follows from those.
+
+    def step(
+        self,
+        obs: object,
+        prev_action: object,
+        is_first: object,
+        state: State = None,
+        **draw: Unpack[Draw],
+    ) -> State:
+        """`observe` for one step, to act on: no input has a time axis. Call it without gradients."""
+        inputs, lead = self.read_steps(obs, prev_action, is_first)
+        if state is not None:
+            common_lead({"obs": lead, "`state`": lead_of(state)})
+        inputs = select(fold(inputs, lead), slice(None), None)
+        with evaluating(self):  # one observation has no batch statistics
+            return unfold(self.observe(*inputs, fold(state, lead), **draw).last, lead)
+
+    def rollout(
+        self,
+        state: State,
+        policy: Callable[[State], object],
+        horizon: int = 15,
+        **draw: Unpack[Draw],
+    ) -> Trajectory:
+        """`imagine` with the raw actions that `policy(state)` chooses, which it returns too."""
+        lead, steps = lead_of(state), []
+        with imagining():
+            for _ in range(as_size(horizon, "horizon")):
+                leaves, found = self.action_space.tensors(policy(state), self.placement[0])
+                common_lead({"the state": lead, "The policy's action": found})
+                action = select(fold(self.action_space.unflatten(leaves), lead), slice(None), None)
+                step = self.imagine(fold(state, lead), action, **draw)
+                steps.append(select(step._replace(last=None, actions=action), slice(None), 0))
+                state = unfold(step.last, lead)
+        return unfold(stack(steps, 1), lead)._replace(last=state)
+
+    def example_batch(self, batch_size: int = 1, length: int = 1) -> Batch:
+        """A blank but valid batch on the model's device, to show the format or to trace with."""
+        device, lead = self.placement[0], (batch_size, length)
+        return {
+            "obs": self.obs_space.example(*lead, device=device),
+            "prev_action": self.action_space.example(*lead, device=device),
+            "reward": torch.zeros(lead, device=device),
+            "is_first": torch.zeros(lead, dtype=torch.bool, device=device),
+            "is_terminal": torch.zeros(lead, dtype=torch.bool, device=device),
+        }
+
+    def make_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
+        """The optimiser of the model's `recipe`, with another rate if you give one."""
+        return self.recipe.make_optimizer(self, lr)
+
+    # What a model may replace.
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the model trains."""
+        return Recipe()
+
+    @property
+    def head_arguments(self) -> dict[str, Any]:
+        """The keywords of a `Critic` that suits the model. An `Actor` takes those that it has."""
+        return {"input_dim": self.feature_dim, "units": 64, "layers": 2, "bins": 63}
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether `imagine` predicts rewards."""
+        with torch.no_grad(), evaluating(self):
+            actions = self.action_space.example(1, 1, device=self.placement[0])
+            return self.imagine(self.initial(1), actions, sample=False).reward is not None
+
+    def decode(self, features: Tensor) -> Any:
+        """Distributions `(*B)`, nested like the observation space, or None without a decoder."""
+        return None
+
+    def decode_keys(self, features: Tensor, keys: Collection[str]) -> dict[str, Any]:
+        """Those of `keys` that `decode` gives, by key. A model can spare itself the others."""
+        decoded = self.obs_space.flatten(self.decode(features), partial=True)
+        return {key: decoded[key] for key in keys if key in decoded}
+
+    def latent(self, features: Tensor) -> Tensor:
+        """The part of `features` that stands for the observation."""
+        return features
+
+    def imagine_plans(
+        self, state: State, plans: Any, *, heads: bool = True, **draw: Unpack[Draw]
+    ) -> Trajectory:
+        """`imagine` for a search: N `plans` `(*B, N, H, ...)` from each `state` `(*B)`.
+
+        A planner reads no `last`, and with `heads=False` no `reward` or `alive`.
+        """
+        lead = self.action_space.tensors(plans)[1][:-1]
+        starts = fold(expand(state, len(lead) - 1, lead[-1]), lead)
+        return unfold(self.imagine(starts, fold(plans, lead), **draw)._replace(last=None), lead)
+
+    def encode_goal(self, goal: Any) -> Any:
+        """A goal observation `(*B, ...)` as the tensors `(*B, ...)` that `goal_cost` reads."""
+        _, lead = self.obs_space.tensors(goal)
+        action = self.action_space.example(*lead, device=self.placement[0])
+        state = self.step(goal, action, torch.ones(lead, dtype=torch.bool), sample=False)
+        return self.latent(features_of(state))
+
+    def goal_cost(self, features: Tensor, goal: Any) -> Tensor:
+        """`(*B)`: how far `features` are from an encoded `goal`, which broadcasts against them."""
+        return upcast(self.latent(features) - goal).square().sum(-1)
+
+    @torch.no_grad()
+    def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
+        """Where an agent's rollouts start: whole `states` `(B, K)` for the batch's last K steps."""
+        states: list[State] = [None]
+        for t in range(batch["is_first"].shape[1]):
+            row = select((batch["obs"], batch["prev_action"], batch["is_first"]), slice(None), t)
+            states.append(self.step(*row, states[-1], **draw))
+        stacked = stack(states[1:], 1)
+        return Trajectory(features_of(stacked), states[-1], states=stacked)
+
+    def store(self, state: State) -> dict[str, Tensor]:
+        """What a replay keeps of a state, so that `forward(batch, state=)` can go on from it."""
+        return {}
+
+    def restore(self, stored: Mapping[str, Tensor]) -> State:
+        """The state that `store` kept."""
+        raise ValueError(f"A {type(self).__name__} keeps no states in a replay.")
+
+    # What a model's own methods can call.
+
+    @property
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        """The device and the dtype of the weights."""
+        weight = first_parameter(self)
+        return (
+            (torch.device("cpu"), torch.float32)
+            if weight is None
+            else (weight.device, weight.dtype)
+        )
+
+    def read_steps(
+        self, obs: object, prev_action: object, is_first: object
+    ) -> tuple[tuple[Any, Any, Tensor], Lead]:
+        """Those three as checked tensors on the device, and their leading dimensions."""
+        device = self.placement[0]
+        observed, lead = self.obs_space.tensors(obs, device)
+        actions, action_lead = self.action_space.tensors(prev_action, device)
+        first = as_tensor(is_first, device, "is_first").bool()
+        common_lead({"obs": lead, "prev_action": action_lead, "is_first": tuple(first.shape)})
+        return (
+            self.obs_space.unflatten(observed),
+            self.action_space.unflatten(actions),
+            first,
+        ), lead
+
+    def read(self, batch: Batch, *scalars: str) -> Batch:
+        """The batch with its steps and these further entries checked, and on the device."""
+        wanted = ["obs", "prev_action", "is_first", *scalars]
+        if not hasattr(batch, "keys"):
+            raise TypeError(f"`batch` must be a mapping of {wanted}, got {type(batch).__name__}.")
+        if missing := [name for name in wanted if name not in batch]:
+            raise ValueError(
+                f"The batch lacks {missing}; it needs {wanted}. For data without rewards or "
+                "terminations, build the model with reward=False or continuation=False."
+            )
+        entries: Any = dict(batch.items())
+        steps, lead = self.read_steps(batch["obs"], batch["prev_action"], batch["is_first"])
+        if not lead:
+            raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
+        names = [*scalars, *entries.keys() & {"obs_missing"}]
+        found = {name: as_tensor(entries[name], steps[2].device, name) for name in names}
+        common_lead({"obs": lead, **{name: tuple(x.shape) for name, x in found.items()}})
+        return entries | dict(zip(wanted, steps, strict=False)) | found
+
+    def encode_actions(self, actions: object, is_first: Tensor | None = None) -> Tensor:
+        """Raw actions to codes `(*B, action_dim)`: one-hot or from -1 to 1, and 0 at `is_first`."""
+        device, dtype = self.placement
+        leaves, _ = self.action_space.tensors(actions, device)
+        return encode_leaves(self.action_space, leaves, dtype, "bounded", is_first)
+
+    def total(self, losses: Mapping[str, Tensor]) -> Tensor:
+        """The sum of the means of `losses`, weighted by `loss_weights`."""
+        if set(self.loss_weights) != set(losses):
+            raise ValueError(
+                f"`loss_weights` must have the keys {list(losses)}, got {list(self.loss_weights)}. "
+                "Use a weight of 0 to switch a loss off."
+            )
+        means = [
+            self.loss_weights[name] * x.sum() / max(x.numel(), 1) for name, x in losses.items()
+        ]
+        return torch.stack(means).sum()
+
+    def describe(self) -> Description:
+        weights = {name: float(x) for name, x in self.loss_weights.items()}
+        return super().describe() | {"loss_weights": weights}
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        return (self.example_batch(1, 16),)  # a loss may span several steps

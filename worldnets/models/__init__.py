@@ -1,0 +1,14 @@
+"""The families. Each has a folder, and a line here."""
+
+from worldnets.models import dreamer, dreamer4
+from worldnets.models.dreamer import presets
+from worldnets.registry import register_model
+
+register_model("dreamer_v1", dreamer.builder(presets.dreamer_v1))
+register_model("dreamer_v2", dreamer.builder(presets.dreamer_v2))
+register_model("dreamer_v3_2023", dreamer.builder(presets.dreamer_v3_2023))
+register_model("dreamer_v3", dreamer.builder(presets.dreamer_v3))
+register_model("transformer", dreamer.builder(presets.transformer))
+register_model("state_space", dreamer.builder(presets.state_space))
+register_model("r2dreamer", dreamer.builder(presets.r2dreamer))
+register_model("dreamer4", dreamer4.Dreamer4.create)

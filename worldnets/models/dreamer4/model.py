@@ -1,0 +1,233 @@
+"""A tokenizer with its dynamics, and heads for rewards and continuation."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import Self, Unpack
+
+from worldnets.layers.base import Carry
+from worldnets.layers.heads import ScalarHead
+from worldnets.model import Draw, Model, Output, Trajectory
+from worldnets.models.dreamer4.config import DYNAMICS_FIELDS, SIZES, TOKENIZER_FIELDS, Config
+from worldnets.models.dreamer4.shortcut import ShortcutDynamics
+from worldnets.models.dreamer4.tokenizer import Tokenizer
+from worldnets.observations.actions import with_old_clipping
+from worldnets.saveable import Description, spaces_of
+from worldnets.settings import by_size
+from worldnets.spaces import Schema
+from worldnets.spaces.batch import Batch
+from worldnets.states import select
+from worldnets.training.recipe import Recipe
+
+_HEADS = "reward", "continuation"
+
+
+class Dreamer4State(NamedTuple):
+    """A frame's features, and the key-value caches of the dynamics and of the encoder."""
+
+    features: Tensor
+    cache: Carry
+    encoder_cache: Carry | None
+
+
+class Dreamer4(Model):
+    """Dreamer 4's world model. One call trains both halves, and neither trains the other.
+
+    A frame's features are its latents, and then the dynamics' summary of the past up to it.
+
+    Args:
+        tokenizer, dynamics: Used as they are.
+        config: For the fields that belong to neither half.
+        reward, continuation: Whether to add that head, which shapes the summary.
+    """
+
+    reconstructs = True
+    _config_class = Config
+    _unused_in_acting = _HEADS
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        dynamics: ShortcutDynamics,
+        config: Config | None = None,
+        *,
+        reward: bool = False,
+        continuation: bool = False,
+    ) -> None:
+        if not isinstance(tokenizer, Tokenizer) or not isinstance(dynamics, ShortcutDynamics):
+            kinds = f"{type(tokenizer).__name__} and {type(dynamics).__name__}"
+            raise TypeError(f"Dreamer4 takes a Tokenizer and ShortcutDynamics, got {kinds}.")
+        if tokenizer.latent_shape != dynamics.latent_shape:
+            raise ValueError(
+                f"The tokenizer gives latents of shape {tokenizer.latent_shape}, but the dynamics "
+                f"take {dynamics.latent_shape}. Build them with *tokenizer.latent_shape."
+            )
+        self.config = config = dataclasses.replace(
+            config or Config(), **_fields(tokenizer.arguments, dynamics.arguments)
+        )
+        if config.shortcut_share > 1 or config.steps.bit_count() != 1:
+            raise ValueError(
+                "`shortcut_share` must be from 0 to 1, and `steps` a power of 2; got "
+                f"{config.shortcut_share} and {config.steps}."
+            )
+        width = config.latents * config.latent_dim + config.width
+        super().__init__(tokenizer.obs_space, dynamics.action_space, width)
+        self.tokenizer, self.dynamics = tokenizer, dynamics
+        self.reward = ScalarHead(width, units=config.units, bins=config.bins) if reward else None
+        self.continuation = (
+            ScalarHead(width, "bernoulli", units=config.units) if continuation else None
+        )
+        # Cross-entropies are far larger than the squared error that shares their transformer.
+        self.loss_weights = {"tokenizer": 1.0, "dynamics": 1.0}
+        self.loss_weights |= {"reward": 0.01} if reward else {}
+        self.loss_weights |= {"continue": 0.01} if continuation else {}
+
+    @classmethod
+    def create(
+        cls,
+        obs_space: object,
+        action_space: object,
+        size: str = "tiny",
+        *,
+        reward: bool = True,
+        continuation: bool = True,
+        overrides: Any = None,
+        **changes: Any,
+    ) -> Self:
+        """Both halves and the heads, from a size and changes to its `Config`."""
+        config = Config(**by_size(SIZES, size) | changes)
+        tokenizer = Tokenizer(
+            Schema(obs_space, overrides=overrides),
+            **{name: getattr(config, field) for name, field in TOKENIZER_FIELDS.items()},
+        )
+        dynamics = ShortcutDynamics(
+            action_space,
+            **{name: getattr(config, field) for name, field in DYNAMICS_FIELDS.items()},
+        )
+        return cls(tokenizer, dynamics, config, reward=reward, continuation=continuation)
+
+    def initial(self, *lead: int) -> Dreamer4State:
+        device, dtype = self.placement
+        return Dreamer4State(
+            torch.zeros(*lead, self.feature_dim, device=device, dtype=dtype),
+            self.dynamics.transformer.initial(*lead, len(self.dynamics.slots.weight)),
+            self.tokenizer.encoder.initial(*lead, len(self.tokenizer.encoder_slots.weight)),
+        )
+
+    def observe(
+        self,
+        obs: object,
+        prev_action: object,
+        is_first: object,
+        state: Dreamer4State | None = None,
+        **draw: Unpack[Draw],
+    ) -> Trajectory:
+        (obs, prev_action, first), _ = self.read_steps(obs, prev_action, is_first)
+        latents, encoder_cache = self.tokenizer.encode(obs, first, state and state.encoder_cache)
+        frames = self.dynamics.read(latents, prev_action, first)
+        summary, cache = self.dynamics.remember(frames, state and state.cache, **draw)
+        return self._trajectory(self._features(latents, summary), cache, encoder_cache)
+
+    def imagine(self, state: Dreamer4State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
+        steps = min(self.config.steps, self.config.max_steps)
+        latents, summary, cache = self.dynamics.predict(state.cache, actions, steps, **draw)
+        # The encoder has not seen the imagined frames, so its cache is of no further use.
+        return self._trajectory(self._features(latents, summary), cache, None)
+
+    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+        """The losses "tokenizer" and "dynamics", and those of the heads."""
+        heads = {"reward": self.reward, "is_terminal": self.continuation}
+        batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
+        obs, first = batch["obs"], batch["is_first"]
+        missing = batch.get("obs_missing", torch.zeros_like(first)).bool()
+
+        early = slice(None), slice(self.config.tokenizer_frames)
+        autoencoding = self.tokenizer(*select((obs, first), *early), **draw).where(
+            ~missing[early], 0
+        )
+        with torch.no_grad():
+            latents, encoder_cache = self.tokenizer.encode(obs, first)
+            frames = self.dynamics.read(latents, batch["prev_action"], first)
+            if "obs_missing" in batch:
+                frames = self.dynamics.fill(frames, missing)
+        denoising, summary, caches = self.dynamics.learn(frames, self.config.shortcut_share, **draw)
+        features = self._features(frames.latents, summary)
+
+        losses = {
+            "tokenizer": autoencoding.mean() if self.config.tokenizer_frames else autoencoding,
+            "dynamics": denoising.where(~missing, 0),
+        }
+        if self.reward is not None:
+            losses["reward"] = self.reward.predict(features).loss(batch["reward"])
+        if self.continuation is not None:
+            losses["continue"] = self.continuation.predict(features).loss(
+                ~batch["is_terminal"].bool()
+            )
+        last = Dreamer4State(*select((features, caches), slice(None), -1), encoder_cache)
+        return Output(self.total(losses), losses, {}, last, features, {"caches": caches})
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def decode(self, features: Tensor) -> Any:
+        """Each frame is decoded alone. `tokenizer.decode` also reads the frames before it."""
+        latents = self.latent(features).unflatten(-1, self.tokenizer.latent_shape)
+        return self.tokenizer.decode_frames(latents)
+
+    def latent(self, features: Tensor) -> Tensor:
+        return features[..., : -self.config.width]
+
+    def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
+        features = torch.as_tensor(out.features).detach()
+        states = Dreamer4State(features, tuple(x.detach() for x in out.caches), None)
+        return Trajectory(features, out.last, states=states)
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.config.tiny:
+            return Recipe(optimizer="muon", lr=2e-3, warmup=20, batch_size=16, length=6)
+        return Recipe(lr=1e-4, weight_decay=0.01, clip=1, length=64)
+
+    @property
+    def head_arguments(self) -> dict[str, Any]:
+        sizes = {"units": self.config.units, "bins": self.config.bins}
+        return super().head_arguments | sizes
+
+    def describe(self) -> Description:
+        return super().describe() | {name: getattr(self, name) is not None for name in _HEADS}
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | _fields(self.tokenizer._settings(), self.dynamics._settings())
+
+    @classmethod
+    def upgraded(cls, description: Description) -> Description:
+        """Format 1 named each half's keywords, as in "tokenizer.width"."""
+        names = {f"tokenizer.{name}": field for name, field in TOKENIZER_FIELDS.items()}
+        names |= {f"dynamics.{name}": field for name, field in DYNAMICS_FIELDS.items()}
+        config = {names.get(name, name): x for name, x in description["config"].items()}
+        return dict.fromkeys(_HEADS, False) | with_old_clipping(description | {"config": config})
+
+    @classmethod
+    def rebuild(cls, description: Description, **more: object) -> Self:
+        heads = {name: description[name] for name in _HEADS}
+        return cls.create(**spaces_of(description), size="10m", **heads, **description["config"])
+
+    def _trajectory(
+        self, features: Tensor, cache: Carry, encoder_cache: Carry | None
+    ) -> Trajectory:
+        heads = self.reward, self.continuation
+        reward, alive = (None if x is None else x.predict(features).mean for x in heads)
+        return Trajectory(
+            features, Dreamer4State(features[..., -1, :], cache, encoder_cache), reward, alive
+        )
+
+    def _features(self, latents: Tensor, summary: Tensor) -> Tensor:
+        return torch.cat((latents.flatten(-2).to(summary.dtype), summary), -1)
+
+
+def _fields(tokenizer: dict[str, Any], dynamics: dict[str, Any]) -> dict[str, Any]:
+    """The halves' keywords, under the names of `Config`."""
+    own = {TOKENIZER_FIELDS[name]: x for name, x in tokenizer.items()}
+    return own | {DYNAMICS_FIELDS[name]: x for name, x in dynamics.items()}

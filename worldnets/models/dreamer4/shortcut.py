@@ -1,0 +1,335 @@
+"""Dynamics that denoise each frame's latents in a few steps, trained by shortcut forcing."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from worldnets._tensors import noise_like
+from worldnets.functional import upcast
+from worldnets.layers.base import Carry, as_size, placement
+from worldnets.layers.linear import Linear
+from worldnets.layers.reach import TrainedLength
+from worldnets.layers.space_time import SpaceTimeTransformer
+from worldnets.models.dreamer4.backbone import Backbone, Slots, check_latents, plain
+from worldnets.observations.actions import (
+    Clip,
+    action_schema,
+    action_width,
+    encode_leaves,
+    with_old_clipping,
+)
+from worldnets.saveable import Description, Saveable
+from worldnets.spaces.values import as_tensor, common_lead
+from worldnets.states import select
+
+
+class Frames(NamedTuple):
+    """What the network reads of each frame, `(*B, T, ...)`."""
+
+    latents: Tensor
+    codes: Tensor  # of the action that led to it
+    reset: Tensor
+
+
+class ShortcutDynamics(Saveable):
+    """Dreamer 4's dynamics, for any action space, on a tokenizer's latents z.
+
+    From x = signal * z + (1 - signal) * noise, the network predicts z. It is also told the size of
+    the step that the sampler will take. A frame's tokens are x, the action that led to it, the
+    signal level with the step, and registers.
+
+    Args:
+        action_space: As `WorldModel` takes it.
+        latents, latent_dim: The tokenizer's `latent_shape`.
+        registers: Spare tokens of each frame.
+        max_steps: A power of 2, from 2. The smallest step is its inverse.
+        context_noise: The share of noise in past frames while sampling, rounded to a trained level.
+        clip_unbounded: As for `RSSM`.
+        width, backbone: Of the `SpaceTimeTransformer`.
+    """
+
+    _editable = ("context_noise",)
+
+    def __init__(
+        self,
+        action_space: object,
+        latents: int = 16,
+        latent_dim: int = 16,
+        *,
+        width: int = 256,
+        registers: int = 4,
+        max_steps: int = 8,
+        context_noise: float = 0.1,
+        clip_unbounded: bool = False,
+        **backbone: Unpack[Backbone],
+    ) -> None:
+        super().__init__()
+        if as_size(max_steps, "max_steps", 2).bit_count() != 1 or not 0 <= context_noise <= 1:
+            raise ValueError(
+                "`max_steps` must be a power of 2, and `context_noise` from 0 to 1; got "
+                f"{max_steps} and {context_noise}."
+            )
+        self.action_space = action_schema(action_space)
+        self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
+        self.max_steps, self.context_noise = int(max_steps), float(context_noise)
+        width, registers = as_size(width, "width"), as_size(registers, "registers", 0)
+        self.widen = Linear(latent_dim, width)
+        self.action = Linear(action_width(self.action_space), width)
+        self.signals = nn.Embedding(max_steps, width // 2)
+        self.steps = nn.Embedding(self.max_steps.bit_length(), width // 2)
+        self.slots = Slots(latents + 2 + registers, width)
+        self.transformer = SpaceTimeTransformer(width, **backbone)
+        self.narrow = Linear(width, latent_dim, scale=0.1)
+        self.trained_length = TrainedLength()
+        if not any(self.transformer.windows):
+            raise ValueError("No layer attends over time: `layers` must be at least `time_every`.")
+        sizes = plain(latents=latents, latent_dim=latent_dim, width=width, registers=registers)
+        sampler = {"max_steps": self.max_steps, "context_noise": self.context_noise}
+        self.arguments = {
+            **sizes,
+            **sampler,
+            "clip_unbounded": clip_unbounded,
+            **self.transformer._keywords,
+        }
+
+    @classmethod
+    def upgraded(cls, description: Description) -> Description:
+        return with_old_clipping(description)
+
+    def forward(
+        self,
+        latents: Tensor,
+        prev_action: object,
+        is_first: object,
+        *,
+        context: int = 0,
+        shortcut_share: float = 0.25,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The loss `(*B, T)` on `latents` `(*B, T, latents, latent_dim)`, which are held fixed.
+
+        Every frame is denoised from the lightly noised past that sampling would give it.
+        `sample=False` takes the smallest step, a signal level of 0 and a noise of 0.
+
+        Args:
+            context: So many first frames have a loss of 0.
+            shortcut_share: The fraction of frames that learn a larger step from two half steps.
+                The others take the smallest, whose target is the true latents.
+        """
+        frames = self.read(latents, prev_action, is_first)
+        length = frames.reset.shape[-1]
+        if not 0 <= context < length or not 0 <= shortcut_share <= 1:
+            raise ValueError(
+                f"`context` must be from 0 to {length - 1}, to leave a frame to learn "
+                f"from, and `shortcut_share` from 0 to 1; got {context} and {shortcut_share}."
+            )
+        losses, _, _ = self.learn(frames, shortcut_share, sample, generator)
+        return losses.masked_fill(torch.arange(length, device=losses.device) < context, 0)
+
+    def learn(
+        self,
+        frames: Frames,
+        share: float,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """Each frame's loss, summary and cache, `(*B, T, ...)`."""
+        self.trained_length.note(frames.reset.shape[-1])
+        summary, caches = self.remember(frames, None, sample, generator, every_step=True)
+        losses = self._loss(*_apart(frames, caches), share, sample, generator)
+        return losses.view(frames.reset.shape), summary, caches
+
+    def fill(self, frames: Frames, missing: Tensor) -> Frames:
+        """`frames`, with the network's guess in place of the latents under `missing` `(*B, T)`."""
+        _, caches = self.remember(frames, None, sample=False, every_step=True)
+        guess = self._mean(*_apart(frames, caches)).view_as(frames.latents)
+        return frames._replace(latents=torch.where(_spread(missing), guess, frames.latents))
+
+    def _mean(self, frames: Frames, carry: Carry) -> Tensor:
+        """The latents that the past and the action alone suggest."""
+        blank, zero = torch.zeros_like(frames.latents), torch.zeros_like(frames.latents[..., 0, 0])
+        return self._denoise(
+            frames._replace(latents=blank), zero, zero + 1 / self.max_steps, carry
+        )[0]
+
+    def _loss(
+        self,
+        frames: Frames,
+        carry: Carry,
+        share: float,
+        sample: bool,
+        generator: torch.Generator | None,
+    ) -> Tensor:
+        """Of `(N, 1)` frames. At the smallest step the target is z; two half steps give others."""
+        clean = target = frames.latents
+        step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
+        signal, noisy = torch.zeros_like(step), torch.zeros_like(clean)
+        if sample:
+            order, size, level = noise_like(torch.rand, step.expand(3, -1, -1), generator)
+            rows = order[:, 0].argsort()[: round(share * len(step))]
+            step[rows] = 0.5 ** (size[rows] * math.log2(self.max_steps)).floor()
+            # Half of the frames are pure noise, where all must come from the past and the action.
+            signal = ((2 * level - 1).clamp(min=0) / step).floor() * step
+            noisy = noise_like(torch.randn, clean, generator).lerp(clean, _spread(signal))
+            if len(rows):
+                inputs = select((frames._replace(latents=noisy), signal, step, carry), rows)
+                target = clean.index_copy(0, rows, self._two_halves(*inputs))
+        guess, _, _ = self._denoise(frames._replace(latents=noisy), signal, step, carry)
+        return (guess - target).square().mean((-2, -1))
+
+    @torch.no_grad()
+    def _two_halves(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Tensor:
+        """The z toward which one whole step must head, to land where two half steps do."""
+        halfway = self._move(noisy, signal, step / 2, carry)
+        landed = self._move(halfway, signal + step / 2, step / 2, carry)
+        return noisy.latents.lerp(landed.latents, _spread((1 - signal) / step))
+
+    def _move(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Frames:
+        """One step of sampling, from `signal` to `signal + step`."""
+        guess, _, _ = self._denoise(noisy, signal, step, carry)
+        return noisy._replace(latents=noisy.latents.lerp(guess, _spread(step / (1 - signal))))
+
+    @torch.no_grad()
+    def observe(
+        self,
+        latents: Tensor,
+        prev_action: object,
+        is_first: object,
+        carry: Carry | None = None,
+        *,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Carry:
+        """The cache after these frames `(*B, T, ...)`, to `imagine` from or to go on from."""
+        frames = self.read(latents, prev_action, is_first)
+        return self.remember(frames, carry, sample, generator)[1]
+
+    @torch.no_grad()
+    def imagine(
+        self,
+        carry: Carry,
+        actions: object,
+        steps: int = 4,
+        *,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Carry]:
+        """Draw the latents `(*B, H, ...)` after each of `actions`, and give the cache after them.
+
+        Each frame takes `steps` from pure noise, a power of 2 up to `max_steps`. With
+        `sample=False` it is the network's first guess, the mean given the past.
+        """
+        latents, _, carry = self.predict(carry, actions, steps, sample, generator)
+        return latents, carry
+
+    def predict(
+        self,
+        carry: Carry,
+        actions: object,
+        steps: int,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """`imagine` with gradients, and with each frame's summary before the cache."""
+        if self.max_steps % as_size(steps, "steps"):
+            raise ValueError(f"`steps` must divide max_steps={self.max_steps}, got {steps}.")
+        codes = self._encode(actions, None)
+        lead, found = tuple(carry[0].shape[:-4]), tuple(codes.shape[:-1])
+        if not found or not found[-1] or found[:-1] != lead:
+            raise ValueError(
+                f"`actions` must have the leading dimensions of the carry, {lead}, "
+                f"and then at least one step; got {found}."
+            )
+        latents, summaries = [], []
+        for code in codes.split(1, -2):
+            zero = torch.zeros_like(upcast(code[..., 0]))
+            frame = Frames(zero.new_zeros(*zero.shape, *self.latent_shape), code, zero.bool())
+            if sample:
+                frame = frame._replace(latents=noise_like(torch.randn, frame.latents, generator))
+                for done in range(steps):
+                    frame = self._move(frame, zero + done / steps, zero + 1 / steps, carry)
+            else:
+                frame = frame._replace(latents=self._mean(frame, carry))
+            summary, carry = self.remember(frame, carry, sample, generator)
+            latents.append(frame.latents)
+            summaries.append(summary)
+        return torch.cat(latents, -3), torch.cat(summaries, -2), carry
+
+    def remember(
+        self,
+        frames: Frames,
+        carry: Carry | None,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+        every_step: bool = False,
+    ) -> tuple[Tensor, Carry]:
+        """Each frame's summary, and the cache. Light noise makes the model doubt its own errors."""
+        clean = frames.latents
+        step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
+        signal = 1 - max(round(self.context_noise * self.max_steps), 1) * step
+        noise = noise_like(torch.randn, clean, generator) if sample else torch.zeros_like(clean)
+        noisy = frames._replace(latents=noise.lerp(clean, _spread(signal)))
+        return self._denoise(noisy, signal, step, carry, every_step)[1:]
+
+    def _denoise(
+        self,
+        noisy: Frames,
+        signal: Tensor,
+        step: Tensor,
+        carry: Carry | None,
+        every_step: bool = False,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """The network: its guess at z, the action token's output as a summary, and the cache."""
+        level, halvings = (x.round().long() for x in (signal * self.max_steps, -step.log2()))
+        when = torch.cat((self.signals(level), self.steps(halvings)), -1)
+        given = torch.stack((self.action(noisy.codes), when), -2)
+        tokens = torch.cat((self.widen(noisy.latents.to(noisy.codes.dtype)), given), -2)
+        x, carry = self.transformer(
+            self.slots(tokens),
+            noisy.reset,
+            carry,
+            every_step=every_step,
+            trained=self.trained_length(),
+        )
+        count = self.latent_shape[0]
+        return upcast(self.narrow(x[..., :count, :])), x[..., count, :], carry
+
+    def read(self, latents: Tensor, prev_action: object, is_first: object) -> Frames:
+        """The inputs, checked and coded."""
+        check_latents(self, latents, self.latent_shape)
+        reset = as_tensor(is_first, latents.device, "is_first").bool()
+        leads = {
+            "is_first": tuple(reset.shape),
+            "prev_action": self.action_space.tensors(prev_action)[1],
+        }
+        common_lead({"`latents`": tuple(latents.shape[:-2]), **leads})
+        return Frames(upcast(latents.detach()), self._encode(prev_action, reset), reset)
+
+    def _encode(self, actions: object, reset: Tensor | None) -> Tensor:
+        device, dtype = placement(self)
+        leaves, _ = self.action_space.tensors(actions, device)
+        clip: Clip = "all" if self.arguments["clip_unbounded"] else "bounded"
+        return encode_leaves(self.action_space, leaves, dtype, clip, reset)
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        latents = self._zeros((1, *self.latent_shape))
+        return latents, self.action_space.example(1, 1, device=latents.device), latents[..., 0, 0]
+
+
+def _apart(frames: Frames, caches: Carry) -> tuple[Frames, Carry]:
+    """Each frame as a sequence of its own, `(N, 1)`, with the cache of the frame before it."""
+    time, reset = frames.reset.dim() - 1, frames.reset
+    frames = frames._replace(
+        reset=reset | (torch.arange(reset.shape[-1], device=reset.device) == 0)
+    )
+    before = tuple(x.roll(1, time).flatten(0, time) for x in caches)
+    return Frames(*(x.flatten(0, time)[:, None] for x in frames)), before
+
+
+def _spread(x: Tensor) -> Tensor:
+    """One value per frame, for all of its latents."""
+    return x[..., None, None]

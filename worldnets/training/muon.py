@@ -1,0 +1,77 @@
+"""Muon (Jordan et al. 2024): momentum whose singular values are all pushed towards 1."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldnets._private import each
+from worldnets.functional import upcast
+from worldnets.training.laprop import LaProp
+
+_QUINTIC = 3.4445, -4.775, 2.0315  # Jordan's: five rounds take most singular values to 0.7 ... 1.2
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """`(G, M, N)` with the same singular vectors, and singular values near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    # Each round multiplies x by a polynomial of x x^T, so only (M, M) matrices need to take part.
+    (a, b, c), gram, total = _QUINTIC, x @ x.mT, torch.empty(0)
+    for rounds_left in reversed(range(5)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        total = factor if rounds_left == 4 else factor @ total
+        if rounds_left:
+            gram = factor @ gram @ factor
+    return total @ x
+
+
+class Muon(LaProp):
+    """Muon for matrices, `(blocks, in, out)` weights and convolutions; LaProp for the rest.
+
+    A constant background fills a few directions of each gradient, and under LaProp they drown the
+    rest for a long time. Here every direction learns at one rate. `torch.optim.Muon` takes no
+    convolutions or blocks, and works in bfloat16, which many CPUs emulate slowly.
+
+    Args:
+        params: Parameters. The first group holds the matrices, and the second the vectors.
+        lr: About how far an entry of a matrix moves in a step. Vectors get six times that.
+        warmup: The rate rises over this many steps.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float = 1.5e-3, *, warmup: int = 20) -> None:
+        weights = list(params)
+        matrices = {"params": [x for x in weights if x.dim() > 1], "orthogonal": True}
+        vectors = {"params": [x for x in weights if x.dim() < 2], "lr": 6 * lr}
+        super().__init__([matrices, vectors], lr, (0.9, 0.99), warmup=warmup)
+
+    def _steps(
+        self,
+        group: dict[str, Any],
+        weights: list[Tensor],
+        raw: list[Tensor],
+        lengths: Tensor,
+        done: Tensor,
+        finite: Tensor,
+    ) -> tuple[list[Tensor], Tensor]:
+        if not group.get("orthogonal"):
+            return super()._steps(group, weights, raw, lengths, done, finite)
+        momenta, beta = [self.state[weight]["exp_avg"] for weight in weights], group["betas"][0]
+        grads = [torch.where(finite, upcast(x), mean) for x, mean in zip(raw, momenta, strict=True)]
+        each("lerp_", momenta, grads, 1 - beta)
+        each("lerp_", grads, momenta, beta)
+        alike = defaultdict(list)  # matrices of one shape share their products
+        for grad in (x for x in grads if x.numel()):
+            blocks = grad if grad.dim() == 3 else grad.flatten(1)[None]
+            alike[blocks.shape].append((grad, blocks))
+        for shape, pairs in alike.items():
+            steps = (
+                orthogonalize(torch.cat([blocks for _, blocks in pairs])) * max(shape[1:]) ** 0.5
+            )
+            for (grad, _), step in zip(pairs, steps.split(shape[0]), strict=True):
+                grad.copy_(step.reshape(grad.shape))
+        return grads, torch.ones_like(done)
