@@ -34,6 +34,7 @@ from worldnets.layers.recurrent import BlockGRUCell, LayerNormGRUCell
 from worldnets.layers.resample import PooledConv2d, UpsampleConv2d
 from worldnets.layers.residual import ResidualCNN, ResidualMLP
 from worldnets.layers.scan import linear_scan
+from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
 from worldnets.model import Model, Output, Trajectory
@@ -42,6 +43,7 @@ from worldnets.models.dreamer import dynamics, presets
 from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.models.dreamer.model import WorldModel
 from worldnets.models.dreamer.official import load_dreamerv3
+from worldnets.models.tdmpc2 import TDMPC2, load_tdmpc2
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
 from worldnets.planning import CEM, MPPI
@@ -70,6 +72,7 @@ __all__ = [
     "MLP",
     "MPPI",
     "RSSM",
+    "TDMPC2",
     "Actor",
     "Attention",
     "BlockGRUCell",
@@ -135,12 +138,14 @@ __all__ = [
     "list_models",
     "load",
     "load_dreamerv3",
+    "load_tdmpc2",
     "miniblock",
     "objectives",
     "patchify",
     "per_layer_ortho_init_weights",
     "polyak_update",
     "presets",
+    "random_shift",
     "register_model",
     "replay",
     "save",

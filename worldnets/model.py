@@ -17,7 +17,7 @@ from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor, common_lead
 from worldnets.states import Lead, State, expand, features_of, fold, lead_of, select, stack, unfold
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 
 class Draw(TypedDict, total=False):
@@ -174,6 +174,11 @@ class Model(Saveable, abstract=True):
         return Recipe()
 
     @property
+    def agent_recipe(self) -> AgentRecipe:
+        """Which agent suits the model, and how that trains."""
+        return AgentRecipe()
+
+    @property
     def head_arguments(self) -> dict[str, Any]:
         """The keywords of a `Critic` that suits the model. An `Actor` takes those that it has."""
         return {"input_dim": self.feature_dim, "units": 64, "layers": 2, "bins": 63}
@@ -289,6 +294,16 @@ class Model(Saveable, abstract=True):
         device, dtype = self.placement
         leaves, _ = self.action_space.tensors(actions, device)
         return encode_leaves(self.action_space, leaves, dtype, "bounded", is_first)
+
+    def read_plan(self, state: State, actions: object) -> Tensor:
+        """`encode_actions` for `imagine`, which takes at least one step from each state."""
+        codes, lead = self.encode_actions(actions), lead_of(state)
+        if codes.dim() < 2 or not codes.shape[-2] or codes.shape[:-2] != lead:
+            raise ValueError(
+                f"`actions` must have the leading dimensions of the state, {lead}, and then at "
+                f"least one step; got {tuple(codes.shape[:-1])}."
+            )
+        return codes
 
     def total(self, losses: Mapping[str, Tensor]) -> Tensor:
         """The sum of the means of `losses`, weighted by `loss_weights`."""

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
+from worldnets.dynamics import encode_actions
 
 import worldnets as wn
 from tests.observations.samples import PRESETS, random_batch, scramble, small
-from worldnets.dynamics import encode_actions
 from worldnets.spaces import Discrete, Vector
 
 gym = pytest.importorskip("gymnasium")

@@ -9,7 +9,7 @@ from worldnets.model import Draw, Model
 from worldnets.saveable import Saveable
 from worldnets.spaces import Vector
 from worldnets.states import State
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe
 
 
 class Agent(Saveable, abstract=True):
@@ -42,9 +42,9 @@ class Agent(Saveable, abstract=True):
         raise NotImplementedError
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> AgentRecipe:
         """How the agent trains."""
-        return self.model.recipe
+        return self.model.agent_recipe
 
     def make_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
         """One optimiser for the model and the rest, with another rate if you give one."""

@@ -121,8 +121,8 @@ class EnsembleLinear(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
         nn.init.uniform_(self.bias, -bound, bound)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias[:, None], x, self.weight)
+    def forward(self, x: Tensor, view: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        return torch.baddbmm(view(self.bias)[:, None], x, view(self.weight))
 
     def extra_repr(self) -> str:
         members, in_features, out_features = self.weight.shape

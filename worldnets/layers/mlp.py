@@ -18,6 +18,7 @@ from worldnets.layers.factories import (
     ModuleType,
     ModuleTypes,
     chain_miniblocks,
+    per_layer,
 )
 from worldnets.layers.linear import EnsembleLinear, Linear
 from worldnets.layers.norm import LayerNorm, RMSNorm
@@ -207,9 +208,11 @@ class _MemberNorm(nn.Module):
         nn.init.ones_(self.weight)
         nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, view: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         normed = nn.functional.layer_norm(x, x.shape[-1:])
-        return torch.addcmul(self.bias[:, None], normed, self.weight[:, None]).to(x.dtype)
+        return torch.addcmul(view(self.bias)[:, None], normed, view(self.weight)[:, None]).to(
+            x.dtype
+        )
 
 
 class EnsembleMLP(Composite):
@@ -219,7 +222,7 @@ class EnsembleMLP(Composite):
         input_dim, output_dim, hidden_sizes: Of each member, as for `MLP`.
         members: How many there are. Each starts from its own random weights.
         layer_norm: Put a LayerNorm before each activation.
-        dropout: The probability of dropping a hidden unit while training.
+        dropout: The probability of dropping a hidden unit while training, or one for each layer.
         activation: A class.
 
     Shape: `(*B, input_dim)` to `(members, *B, output_dim)`. With `per_member=True` the input is
@@ -237,7 +240,7 @@ class EnsembleMLP(Composite):
         *,
         members: int,
         layer_norm: bool = False,
-        dropout: float = 0.0,
+        dropout: float | Sequence[float] = 0.0,
         activation: Callable[[], nn.Module] = nn.ReLU,
     ) -> None:
         super().__init__()
@@ -245,22 +248,39 @@ class EnsembleMLP(Composite):
         self.input_dim = width = as_size(input_dim, "input_dim")
         self.output_dim = as_size(output_dim, "output_dim")
         self.layers = nn.Sequential()
-        for size in as_sizes(hidden_sizes, "hidden_sizes"):
+        sizes = as_sizes(hidden_sizes, "hidden_sizes")
+        for size, rate in zip(sizes, per_layer(dropout, len(sizes), "dropout", True), strict=True):
             self.layers.append(EnsembleLinear(width, size, members))
-            self.layers.append(nn.Dropout(dropout) if dropout else nn.Identity())
+            self.layers.append(nn.Dropout(rate) if rate else nn.Identity())
             self.layers.append(_MemberNorm(members, size) if layer_norm else nn.Identity())
             self.layers.append(activation())
             width = size
         self.layers.append(EnsembleLinear(width, output_dim, members))
 
-    def forward(self, x: Tensor, *, per_member: bool = False) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        per_member: bool = False,
+        only: Tensor | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        """`only` runs the members of these indices. With `frozen`, the weights take no gradient."""
         check_width(self, x, self.input_dim)
+        members = self.members if only is None else len(only)
         if not per_member:
-            x = x.expand(self.members, *x.shape)
-        elif x.dim() < 2 or x.shape[0] != self.members:
+            x = x.expand(members, *x.shape)
+        elif x.dim() < 2 or x.shape[0] != members:
             raise ValueError(
-                f"With per_member=True the input must be ({self.members}, ..., {self.input_dim}), "
+                f"With per_member=True the input must be ({members}, ..., {self.input_dim}), "
                 f"got {tuple(x.shape)}. Put the members on the first axis."
             )
-        y = self.layers(x.reshape(self.members, math.prod(x.shape[1:-1]), self.input_dim))
+
+        def view(weight: Tensor) -> Tensor:
+            weight = weight.detach() if frozen else weight
+            return weight if only is None else weight.index_select(0, only)
+
+        y = x.reshape(members, math.prod(x.shape[1:-1]), self.input_dim)
+        for layer in self.layers:
+            y = layer(y, view) if isinstance(layer, EnsembleLinear | _MemberNorm) else layer(y)
         return y.reshape(*x.shape[:-1], self.output_dim)

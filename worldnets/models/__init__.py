@@ -1,6 +1,6 @@
 """The families. Each has a folder, and a line here."""
 
-from worldnets.models import dreamer, dreamer4
+from worldnets.models import dreamer, dreamer4, tdmpc2
 from worldnets.models.dreamer import presets
 from worldnets.registry import register_model
 
@@ -12,3 +12,4 @@ register_model("transformer", dreamer.builder(presets.transformer))
 register_model("state_space", dreamer.builder(presets.state_space))
 register_model("r2dreamer", dreamer.builder(presets.r2dreamer))
 register_model("dreamer4", dreamer4.Dreamer4.create)
+register_model("tdmpc2", tdmpc2.TDMPC2Model.create)

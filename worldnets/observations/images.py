@@ -9,8 +9,9 @@ from einops import rearrange
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from worldnets.functional import upcast
 from worldnets.init import Scheme, output_scheme
-from worldnets.layers.base import Composite, placement
+from worldnets.layers.base import Composite, fold_images, placement, unfold_images
 from worldnets.layers.cnn import CNN, DeCNN
 from worldnets.layers.factories import ModuleType, miniblock
 from worldnets.layers.linear import BlockLinear, Linear
@@ -44,6 +45,15 @@ def from_hwc(spec: Image, x: Tensor) -> Tensor:
     axes = _channels_last(spec)
     x = x.reshape(*x.shape[:-3], *(spec.shape[spec.layout.index(axis)] for axis in axes))
     return x.permute(_order(axes, spec.layout, x.dim()))
+
+
+def as_pictures(spec: Image, raw: Tensor, dtype: torch.dtype, side: int | None) -> Tensor:
+    """Raw `(*B, *spec.shape)` to floats `(*B, C, side, side)`, from 0 to 1 if they were pixels."""
+    x = keys.scaling(spec, False).encode(to_hwc(spec, raw), dtype).movedim(-1, -3)
+    if side is None or spec.size == (side, side):
+        return x
+    resized = F.interpolate(upcast(fold_images(x)), (side, side), mode="bilinear", antialias=True)
+    return unfold_images(resized.to(dtype), x)
 
 
 class ImageEncoder(Composite):

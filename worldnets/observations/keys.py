@@ -53,6 +53,18 @@ def one_hot_code(
     return (index.index_select(-1, owners) == classes).to(dtype)
 
 
+def flat_width(spec: Spec) -> int:
+    """The width of `flat_code`."""
+    return math.prod(spec.shape) if isinstance(spec, Image) else spec.width
+
+
+def flat_code(spec: Spec, value: Tensor, dtype: torch.dtype, label: str, symlog: bool) -> Tensor:
+    """`(*B, *spec.shape)` to what an MLP reads: one-hot codes, or scaled values."""
+    if isinstance(spec, Discrete):
+        return one_hot_code(spec, value, dtype, label)
+    return scaling(spec, symlog).encode(flatten_event(spec, value), dtype)
+
+
 def categorical(spec: Discrete, logits: Tensor, mask: Tensor | None = None) -> Categorical:
     """The distribution of `logits` `(*B, spec.width)`, with an optional `mask` laid out alike."""
     most = max(spec.n)

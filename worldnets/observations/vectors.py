@@ -29,9 +29,7 @@ class VectorEncoder(Composite):
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         _, dtype = placement(self)
         codes = [
-            keys.one_hot_code(spec, obs[key], dtype, self.labels[key])
-            if isinstance(spec, Discrete)
-            else keys.scaling(spec, self.symlog).encode(keys.flatten_event(spec, obs[key]), dtype)
+            keys.flat_code(spec, obs[key], dtype, self.labels[key], self.symlog)
             for key, spec in self.specs.items()
         ]
         return self.mlp(torch.cat(codes, -1))

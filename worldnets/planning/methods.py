@@ -49,6 +49,8 @@ class MPPI(Planner):
     iterations: int = 6
     temperature: float = 0.5
     """The elites' weights are softmax(temperature * score), so higher is greedier."""
+    explore: bool = False
+    """Add noise of the search's final deviation to the drawn elite, as TD-MPC2 does in training."""
 
     _std_range = 0.05, 2.0
 
@@ -63,6 +65,7 @@ class MPPI(Planner):
     def _choose(
         self,
         mean: Tensor,
+        std: Tensor,
         elites: Tensor,
         scores: Tensor,
         sample: bool,
@@ -72,4 +75,5 @@ class MPPI(Planner):
             return mean
         weights = self._weights(scores)
         index = draw_index(weights, noise_like(torch.rand, weights[..., 0], generator))
-        return elites.take_along_dim(index[..., None, None], -2).squeeze(-2)
+        chosen = elites.take_along_dim(index[..., None, None], -2).squeeze(-2)
+        return chosen + std * noise_like(torch.randn, std, generator) if self.explore else chosen

@@ -31,9 +31,6 @@ class Planner:
 
     It works on action codes: a normal for each continuous value, within its bounds, and a
     categorical for each discrete choice. A plan whose score is not finite ranks last.
-
-    Two additions to the published methods keep a short search from stalling: the current mean is
-    always a candidate, and a deviation at most halves in each iteration.
     """
 
     model: Model
@@ -49,13 +46,18 @@ class Planner:
     """In place of the reward head: states and raw actions `(*B, N, H, ...)` to `(*B, N, H)`."""
     critic: Head | Callable[[Tensor], Tensor] | None = None
     """Adds the value of each plan's last state: a `Critic`, or a function of its features."""
-    actor: Head | None = None
-    """Proposes `proposals` of the candidates."""
+    actor: Head | Callable[[Tensor], object] | None = None
+    """Proposes `proposals` of the candidates: an `Actor`, or a function from features to actions."""
     proposals: int = 24
     discount: float | None = None
     """Multiplies each step's `alive`. By default 1, or with a critic what makes the model's."""
     stochastic: bool = False
     """Draw the imagined latents, in place of taking their mode."""
+    hard_ends: bool = False
+    """End a plan where termination is likelier than not, in place of weighing by its chance."""
+    published: bool = False
+    """Leave out two additions that keep a short search from stalling: the current mean is always a
+    candidate, and a deviation at most halves in each iteration."""
 
     _std_range: ClassVar[tuple[float, float]]  # the deviation starts at its upper end
 
@@ -110,17 +112,24 @@ class Planner:
         std, proposed = torch.full_like(mean, self._std_range[1]), self._propose(state, generator)
         for _ in range(self.iterations):
             drawn = self._draw(mean, std, is_choice, generator)
-            actions = decode_actions(space, torch.cat((*proposed, mean.unsqueeze(-3), drawn), -3))
+            kept = () if self.published else (mean.unsqueeze(-3),)
+            actions = decode_actions(space, torch.cat((*proposed, *kept, drawn), -3))
             scores, best = self._score(state, actions, goal, generator).topk(self.elites)
             elites = encode_actions(space, actions).take_along_dim(best[..., None, None], -3)
             weights = self._weights(scores)[..., None, None]
             mean = (weights * elites).sum(-3)
             variance = (weights * (elites - mean.unsqueeze(-3)).square()).sum(-3)
-            std = variance.sqrt().maximum(std / 2).clamp(*self._std_range)
+            std = (
+                variance.sqrt()
+                .maximum(std * (0 if self.published else 0.5))
+                .clamp(*self._std_range)
+            )
         message = "No plan has a finite score"
         if violated(scores[..., 0].isfinite().all(), message):
             raise ValueError(f"{message}. Check the state, the weights and the cost for NaN.")
-        first = self._choose(mean[..., 0, :], elites[..., 0, :], scores, sample, generator)
+        first = self._choose(
+            mean[..., 0, :], std[..., 0, :], elites[..., 0, :], scores, sample, generator
+        )
         return decode_actions(space, first), mean
 
     def _weights(self, scores: Tensor) -> Tensor:
@@ -130,12 +139,13 @@ class Planner:
     def _choose(
         self,
         mean: Tensor,
+        std: Tensor,
         elites: Tensor,
         scores: Tensor,
         sample: bool,
         generator: torch.Generator | None,
     ) -> Tensor:
-        """The code `(*B, A)` to act on, from the first step's `mean` and `elites`."""
+        """The code `(*B, A)` to act on, from the first step's `mean`, `std` and `elites`."""
         return mean
 
     def _uniform(self, like: Tensor) -> Tensor:
@@ -166,7 +176,7 @@ class Planner:
         self, mean: Tensor, std: Tensor, is_choice: Tensor, generator: torch.Generator | None
     ) -> Tensor:
         """`(*B, N, H, A)`. A choice's entries are log-frequencies plus Gumbel noise."""
-        count = self.candidates - self._proposals - 1
+        count = self.candidates - self._proposals - (0 if self.published else 1)
         mean = mean.unsqueeze(-3).expand(*mean.shape[:-2], count, *mean.shape[-2:])
         normal = (mean + std.unsqueeze(-3) * noise_like(torch.randn, mean, generator)).clamp(-1, 1)
         gumbel = -(-noise_like(torch.rand, mean, generator).clamp(min=1e-20).log()).log()
@@ -176,9 +186,18 @@ class Planner:
         """The actor's plans `(*B, proposals, H, A)`, if there is one."""
         if (actor := self.actor) is None:
             return ()
+
+        def policy(each: State) -> object:
+            features = features_of(each)
+            return (
+                actor.predict(features).sample(generator)
+                if hasattr(actor, "predict")
+                else actor(features)
+            )
+
         rollouts = self.model.rollout(
             expand(state, len(lead_of(state)), self.proposals),
-            lambda each: actor.predict(features_of(each)).sample(generator),
+            policy,
             self.horizon,
             sample=self.stochastic,
             generator=generator,
@@ -214,6 +233,8 @@ class Planner:
             rewards = upcast(ahead.reward)
         # A cost goes on after an episode's end, or ending it would look attractive.
         alive = ahead.alive if by_reward else None
+        if self.hard_ends and alive is not None:
+            alive = torch.where(alive < 0.5 * model.learnt_discount, 0, model.learnt_discount)
         reach = self._rates(rewards, alive).cumprod(-1)
         scores = rewards[..., 0] + (reach[..., :-1] * rewards[..., 1:]).sum(-1)
         if self.critic is not None:

@@ -1,5 +1,6 @@
 """How a family trains."""
 
+import math
 from typing import Literal
 
 import torch
@@ -12,7 +13,7 @@ from worldnets.training.muon import Muon
 
 
 class Recipe(Settings):
-    """A model's or an agent's optimiser, and the batches that suit it."""
+    """A model's optimiser, and the batches that suit it."""
 
     _may_be_zero = ("warmup",)
 
@@ -29,6 +30,16 @@ class Recipe(Settings):
     batch_size: int = 16
     length: int = 16
     """The time steps of a window."""
+    updates: int = 2000
+    """How long `fit` trains by default."""
+    schedule: Literal["constant", "decay", "cosine"] = "decay"
+    """See `rate`."""
+
+    def rate(self, done: float) -> float:
+        """The factor on the learning rate when the fraction `done` of the training is over."""
+        if self.schedule == "cosine":
+            return min(100 * done + 0.01, (1 + math.cos(math.pi * done)) / 2)
+        return min(1.0, 2 - 2 * done) if self.schedule == "decay" else 1.0
 
     def make_optimizer(self, module: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         """For all of the module's weights."""
@@ -39,3 +50,25 @@ class Recipe(Settings):
             return Muon(module.parameters(), lr, warmup=self.warmup)
         options = {"eps": self.eps, "weight_decay": self.weight_decay}
         return Adam(module.parameters(), lr, clip=self.clip, **options)
+
+
+class AgentRecipe(Recipe):
+    """An agent's optimiser, and how it alternates between acting and learning."""
+
+    _may_be_zero = "warmup", "random_steps"
+
+    agent: str = "Dreamer"
+    """The class, by its `kind`."""
+    batch_size: int = 8
+    steps: int = 28_000
+    """Decisions in all, over all environments."""
+    envs: int = 8
+    train_ratio: float = 8
+    """The replayed time steps for each decision."""
+    random_steps: int = 0
+    """So many first decisions are random. Their updates are made up for afterwards."""
+    capacity: int = 200_000
+    online: bool = False
+    """Replay each new step soon."""
+    frame_stack: int = 1
+    """How many rendered frames make an observation, for a model without memory."""

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from worldnets.dynamics import GaussianLatent, GRUCore
 
 import worldnets as wn
-from worldnets.dynamics import GaussianLatent, GRUCore
 from worldnets.spaces import Discrete, Image, Vector
 
 

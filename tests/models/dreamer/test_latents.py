@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 from torch import distributions as td
 from torch.testing import assert_close
-
 from worldnets.dynamics import CategoricalLatent, GaussianLatent
 
 

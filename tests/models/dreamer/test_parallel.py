@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
+from worldnets.dynamics import CategoricalLatent, ParallelDynamics, SequenceCore
 
 import worldnets as wn
 from tests.observations.samples import random_batch, random_value, scramble, small
-from worldnets.dynamics import CategoricalLatent, ParallelDynamics, SequenceCore
 from worldnets.spaces import Discrete, Vector
 
 ACTIONS = {"grip": Discrete(3, start=1), "move": Vector((2,), low=-1, high=1)}

@@ -1,9 +1,9 @@
 """Dreamer 4, a few units wide."""
 
 import torch
+from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 
 from tests.observations.samples import scramble
-from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 from worldnets.spaces import Discrete, Image, Vector
 
 OBS = {"arm": Vector((2,)), "eye": Image((6, 7, 3)), "tool": Discrete([3, 2], start=1)}

@@ -34,7 +34,7 @@ from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.states import map_tensors
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 _OPTIONAL = "reward", "continuation", "decoder"
 
@@ -291,6 +291,10 @@ class WorldModel(Model, FastModule, Upgrading):
     @property
     def recipe(self) -> Recipe:
         return recipes.of(self.config, self.obs_space)
+
+    @property
+    def agent_recipe(self) -> AgentRecipe:
+        return recipes.of_agent(self.config, self.obs_space)
 
     @property
     def head_arguments(self) -> dict[str, Any]:

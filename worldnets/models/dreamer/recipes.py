@@ -1,8 +1,10 @@
 """How each Dreamer trains."""
 
+import dataclasses
+
 from worldnets.models.dreamer.presets import Config
 from worldnets.spaces import Schema
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 _V1 = Recipe(lr=6e-4, eps=1e-7, clip=100, batch_size=50, length=50)
 _V2 = Recipe(lr=2e-4, eps=1e-5, clip=100, batch_size=16, length=50)
@@ -17,3 +19,17 @@ def of(config: Config, obs_space: Schema) -> Recipe:
     if config.core == "layer_norm_gru":
         return _V2 if config.norm == "none" else _V3_2023
     return _V1 if config.core == "gru" else _V3
+
+
+def of_agent(config: Config, obs_space: Schema) -> AgentRecipe:
+    """DreamerV3's, or the one for a laptop."""
+    if config.tiny:
+        return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100)
+    return AgentRecipe(
+        **dataclasses.asdict(of(config, obs_space)) | {"schedule": "constant"},
+        steps=1_000_000,
+        envs=16,
+        train_ratio=32,
+        capacity=5_000_000,
+        online=True,
+    )

@@ -1,0 +1,205 @@
+"""TD-MPC2's agent: Q heads, a policy prior, and planning with both."""
+
+import copy
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from worldnets._tensors import noise_like
+from worldnets.agents import Agent
+from worldnets.layers.base import evaluating
+from worldnets.layers.mlp import EnsembleMLP
+from worldnets.model import Draw, Output
+from worldnets.models.tdmpc2.model import TDMPC2Model, scalar
+from worldnets.models.tdmpc2.networks import PolicyPrior, initialize
+from worldnets.observations.actions import decode_actions
+from worldnets.planning import MPPI
+from worldnets.spaces.batch import Batch
+from worldnets.training import Adam, polyak_update
+from worldnets.training.joined import joined
+
+
+class PlanningState(NamedTuple):
+    """The model's features, and the plan `(*B, horizon, A)` that warms up the next search."""
+
+    features: Tensor
+    plan: Tensor | None
+
+
+class TDMPC2(Agent):
+    """The agent of TD-MPC2, around its model. You own the loop, as with `wn.Dreamer`.
+
+    Args:
+        model: From `wn.create_model("tdmpc2", ...)`. Its config also sizes the agent and the search.
+        plan: False acts through the policy prior alone.
+        authors_planner: Search exactly as the authors do, without the two additions of `wn.MPPI`.
+        entropy_weight: Of the policy's entropy bonus.
+        value_weight: Of the Q heads' loss.
+        slow_rate: How far each `update_slow` moves the target Q heads.
+
+    Attributes:
+        scale: The running spread of Q values, which the policy's loss divides by.
+    """
+
+    model: TDMPC2Model
+    scale: Tensor
+    _editable = "plan", "authors_planner", "entropy_weight", "value_weight", "slow_rate"
+
+    def __init__(
+        self,
+        model: TDMPC2Model,
+        *,
+        plan: bool = True,
+        authors_planner: bool = False,
+        entropy_weight: float = 1e-4,
+        value_weight: float = 0.1,
+        slow_rate: float = 0.01,
+    ) -> None:
+        super().__init__(model)
+        if not isinstance(model, TDMPC2Model) or model.reward is None:
+            raise ValueError(
+                "wn.TDMPC2 needs wn.create_model('tdmpc2', ...) with its reward head; got a "
+                f"{type(model).__name__}. Any other model with rewards works in wn.Dreamer."
+            )
+        config, joint = model.config, model.input_dim + model.action_dim
+        self.plan, self.authors_planner, self.slow_rate = plan, authors_planner, slow_rate
+        self.entropy_weight, self.value_weight = entropy_weight, value_weight
+        self.policy = PolicyPrior(model.input_dim, config.width, model.action_space)
+        self.q = EnsembleMLP(
+            joint,
+            config.bins,
+            [config.width] * 2,
+            members=config.q_heads,
+            layer_norm=True,
+            dropout=[config.dropout, 0.0],
+            activation=nn.Mish,
+        )
+        initialize(self.policy)
+        initialize(self.q, zero_last=True)
+        self.target_q = copy.deepcopy(self.q).requires_grad_(False).eval()
+        self.register_buffer("scale", torch.ones(()))
+        self.to(*model.placement)
+
+    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+        """The model's losses, with "value" `(B, T - 1)` and "policy" `(B, T)`.
+
+        The policy's loss trains only the policy, and the others all the rest. `sample=False` takes
+        the policy's mode, and the first two Q heads for the random pair.
+        """
+        model, batch = self.model, self.model.read(batch, "reward", "is_terminal")
+        seen = model(batch, **draw)
+        encoded = torch.as_tensor(seen.features)
+
+        with torch.no_grad():
+            future = self._pair(
+                self.target_q, encoded[:, 1:], self._draw(encoded[:, 1:], draw)[0], draw
+            ).amin(0)
+            goes_on = ~batch["is_terminal"][:, 1:].bool()
+            target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
+        value_loss = seen.weights * scalar(self.q(seen.joints)).loss(target).mean(0)
+
+        features = torch.cat((encoded[:, :1], seen.predicted), 1).detach()
+        codes, entropy = self._draw(features, draw)
+        q = self._pair(self.q, features, codes, draw).mean(0)
+        gain = q / self._next_scale(q[:, 0]) + self.entropy_weight * entropy
+        weights = torch.cat((torch.ones_like(q[:, :1]), model.config.rho * seen.weights), 1)
+
+        losses = seen.losses | {"value": value_loss, "policy": -weights * gain}
+        loss = seen.loss + self.value_weight * value_loss.mean() + losses["policy"].mean()
+        watched = {"loss": loss, **{f"loss/{name}": x for name, x in losses.items()}}
+        watched |= {"entropy/policy": entropy, "value": q, "return_scale": self.scale}
+        metrics = {name: x.detach().mean() for name, x in watched.items()}
+        details = {"model": seen, "stored": {}, "td_target": target}
+        return Output(loss, losses, metrics, seen.last, encoded, details)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def _draw(self, features: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+        return self.policy(*self.model.split(features), **draw)
+
+    def _pair(self, q: EnsembleMLP, features: Tensor, codes: Tensor, draw: Draw) -> Tensor:
+        """`(2, *B)`: the values of two random heads, whose weights take no gradient."""
+        order = torch.arange(q.members, device=features.device, dtype=torch.float32)
+        if draw.get("sample", True):
+            order = noise_like(torch.rand, order, draw.get("generator"))
+        return scalar(
+            q(self.model.joint(features, codes), only=order.argsort()[:2], frozen=True)
+        ).mean
+
+    def _next_scale(self, q: Tensor) -> Tensor:
+        """The scale after it has moved toward the spread of `q`. Only training keeps the move."""
+        values = joined(q.detach()) if self.training else q.detach()
+        spread = (values.quantile(0.95) - values.quantile(0.05)).clamp(min=1).to(self.scale.dtype)
+        scale = torch.where(spread.isfinite(), self.scale.lerp(spread, 0.01), self.scale)
+        if self.training:
+            self.scale.copy_(scale)
+        return scale
+
+    @torch.no_grad()
+    def act(
+        self,
+        obs: object,
+        prev_action: object,
+        is_first: object,
+        state: PlanningState | None = None,
+        **draw: Unpack[Draw],
+    ) -> tuple[Any, PlanningState]:
+        """Search, and act on an elite, with noise in training mode; `sample=False` takes the mean."""
+        model, plan = self.model, None
+        now = model.step(obs, prev_action, is_first, **draw)
+        if self.plan:
+            planner = self.planner(draw.get("generator"))
+            with evaluating(self.q):
+                action, plan = planner(now, state and state.plan, is_first, **draw)
+            codes = model.encode_actions(action)
+        else:
+            codes, _ = self._draw(now.features, draw)
+        _, mask = model.split(now.features)
+        if mask is not None or not self.plan:
+            action = decode_actions(model.action_space, codes if mask is None else codes * mask)
+        return action, PlanningState(now.features, plan)
+
+    def planner(self, generator: torch.Generator | None = None) -> MPPI:
+        """The search that `act` runs."""
+        model, config, draw = self.model, self.model.config, Draw(generator=generator)
+        return MPPI(
+            model,
+            horizon=config.horizon,
+            candidates=config.candidates,
+            elites=config.elites,
+            iterations=config.iterations or (6 if model.action_dim < 20 else 8),
+            proposals=config.proposals,
+            actor=lambda z: decode_actions(model.action_space, self._draw(z, draw)[0]),
+            critic=lambda z: self._pair(self.q, z, self._draw(z, draw)[0], draw).mean(0),
+            explore=self.training,
+            hard_ends=True,
+            published=self.authors_planner,
+        )
+
+    def update_slow(self) -> None:
+        polyak_update(self.q, self.target_q, self.slow_rate)
+
+    def train(self, mode: bool = True) -> "TDMPC2":
+        super().train(mode)
+        self.target_q.eval()
+        return self
+
+    def make_optimizer(self, lr: float | None = None) -> Adam:
+        """The authors' two optimisers as one: a slower encoder, and a policy clipped apart."""
+        lr, named = self.recipe.lr if lr is None else lr, dict(self.named_parameters())
+        encoder, policy = (
+            [named.pop(name) for name in list(named) if name.startswith(prefix)]
+            for prefix in ("model.encoder.", "policy.")
+        )
+        groups: list[dict[str, Any]] = [
+            {"params": [x for x in named.values() if x.requires_grad]},
+            {"params": encoder, "lr": 0.3 * lr},
+            {"params": policy, "eps": 1e-5, "clip_set": "policy"},
+        ]
+        return Adam(groups, lr, clip=self.recipe.clip)
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        return (self.model.example_batch(1, self.model.config.horizon + 1),)
