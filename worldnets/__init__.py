@@ -37,12 +37,14 @@ from worldnets.layers.scan import linear_scan
 from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
+from worldnets.layers.vit import AdaLNBlock, ViT, ViTBlock
 from worldnets.model import Model, Output, Trajectory
 from worldnets.models import dreamer4
 from worldnets.models.dreamer import dynamics, presets
 from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.models.dreamer.model import WorldModel
 from worldnets.models.dreamer.official import load_dreamerv3
+from worldnets.models.jepa import load_lewm
 from worldnets.models.tdmpc2 import TDMPC2, load_tdmpc2
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
@@ -74,6 +76,7 @@ __all__ = [
     "RSSM",
     "TDMPC2",
     "Actor",
+    "AdaLNBlock",
     "Attention",
     "BlockGRUCell",
     "BlockLinear",
@@ -113,6 +116,8 @@ __all__ = [
     "TransformerBlock",
     "UpsampleConv2d",
     "ValueNorm",
+    "ViT",
+    "ViTBlock",
     "WorldModel",
     "__version__",
     "accelerate",
@@ -138,6 +143,7 @@ __all__ = [
     "list_models",
     "load",
     "load_dreamerv3",
+    "load_lewm",
     "load_tdmpc2",
     "miniblock",
     "objectives",

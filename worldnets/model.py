@@ -199,6 +199,13 @@ class Model(Saveable, abstract=True):
         decoded = self.obs_space.flatten(self.decode(features), partial=True)
         return {key: decoded[key] for key in keys if key in decoded}
 
+    def precompute(self, obs: Any) -> Tensor | None:
+        """What a frozen encoder makes of `(*B)` observations, if `forward` can take that ready.
+
+        `wn.replay.Precomputing` then computes it once for each step, as `batch["precomputed"]`.
+        """
+        return None
+
     def latent(self, features: Tensor) -> Tensor:
         """The part of `features` that stands for the observation."""
         return features

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldnets.functional import at_least_float32, upcast
 from worldnets.layers.base import (
@@ -31,6 +31,10 @@ class Attention(Composite):
         window: Each step sees itself and the `window - 1` before it, within its episode. Time and
             memory then grow linearly with the length. With None, every token sees all.
         soft_cap: Squash the logits into this range with a tanh.
+        head_dim: In place of the even share.
+        plain: As in a ViT: no rotary positions and no norms, and a bias on the output.
+        qkv_bias: Whether queries, keys and values have a bias.
+        dropout: Of the attention's weights, while training.
 
     Shape: `(*B, T, width)` to the same, and a carry.
 
@@ -48,12 +52,17 @@ class Attention(Composite):
         kv_heads: int | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
+        head_dim: int | None = None,
+        plain: bool = False,
+        qkv_bias: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.input_dim = self.output_dim = width = as_size(width, "width")
         self.heads = heads = as_size(heads, "heads")
         self.kv_heads = heads if kv_heads is None else as_size(kv_heads, "kv_heads")
-        if width % (2 * heads) or heads % self.kv_heads:
+        inner = width if head_dim is None else heads * as_size(head_dim, "head_dim")
+        if inner % (heads if plain else 2 * heads) or heads % self.kv_heads:
             raise ValueError(
                 "`width` must be a multiple of 2 * `heads`, and `heads` one of `kv_heads`; got "
                 f"{width}, {heads} and {self.kv_heads}."
@@ -61,10 +70,13 @@ class Attention(Composite):
         if soft_cap is not None and not 0 < soft_cap < math.inf:
             raise ValueError(f"`soft_cap` must be positive and finite, or None; got {soft_cap}.")
         self.window = None if window is None else as_size(window, "window", 2)
-        self.head_dim, self.soft_cap = width // heads, None if soft_cap is None else float(soft_cap)
-        self.qkv = Linear(width, width + 2 * self.kv_heads * self.head_dim, bias=False)
-        self.query_norm, self.key_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
-        self.out = Linear(width, width, bias=False)
+        self.head_dim, self.soft_cap = inner // heads, None if soft_cap is None else float(soft_cap)
+        self.plain, self.dropout = plain, float(dropout)
+        self.qkv = Linear(width, inner + 2 * self.kv_heads * self.head_dim, bias=qkv_bias)
+        self.query_norm, self.key_norm = (
+            nn.Identity() if plain else RMSNorm(self.head_dim) for _ in "qk"
+        )
+        self.out = Linear(inner, width, bias=plain)
 
     def initial(self, *lead: int) -> Carry:
         """An empty cache of keys and values, with a 1 for each in use. Without a window, ()."""
@@ -182,18 +194,20 @@ class Attention(Composite):
     def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """`(N, T, heads, D)` to `(N, T, width)`. The queries stand at the last T of the keys."""
         length, shared = query.shape[1], self.heads // self.kv_heads
-        query, keys = _rotated(query, keys.shape[1] - length), _rotated(keys, 0)
+        if not self.plain:
+            query, keys = _rotated(query, keys.shape[1] - length), _rotated(keys, 0)
         # Heads that share their keys become further rows, so that no key is copied.
         query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         mask = None if mask is None else mask.tile(shared, 1)
+        dropout = self.dropout if self.training else 0.0
         if self.soft_cap is None:
-            y = F.scaled_dot_product_attention(query, keys, values, mask)
+            y = F.scaled_dot_product_attention(query, keys, values, mask, dropout)
         else:
             logits = upcast(query @ keys.mT) * (self.head_dim**-0.5 / self.soft_cap)
             logits = self.soft_cap * logits.tanh()
             logits = logits if mask is None else torch.where(mask, logits, -1e30)
-            y = logits.softmax(-1).to(values.dtype) @ values
+            y = F.dropout(logits.softmax(-1), dropout).to(values.dtype) @ values
             y = (
                 y if mask is None else y * mask.any(-1, keepdim=True)
             )  # as in torch's, if none is seen

@@ -1,6 +1,6 @@
 """The families. Each has a folder, and a line here."""
 
-from worldnets.models import dreamer, dreamer4, tdmpc2
+from worldnets.models import dreamer, dreamer4, jepa, tdmpc2
 from worldnets.models.dreamer import presets
 from worldnets.registry import register_model
 
@@ -13,3 +13,5 @@ register_model("state_space", dreamer.builder(presets.state_space))
 register_model("r2dreamer", dreamer.builder(presets.r2dreamer))
 register_model("dreamer4", dreamer4.Dreamer4.create)
 register_model("tdmpc2", tdmpc2.TDMPC2Model.create)
+register_model("lewm", jepa.LeWM.create)
+register_model("dino_wm", jepa.DinoWM.create)

@@ -100,11 +100,25 @@ class SIGReg(Composite):
         self.directions, self.knots = as_size(directions, "directions"), as_size(knots, "knots", 2)
 
     def forward(self, context: Context) -> Tensor:
-        embed = joined(upcast(context.embed))
+        return self.of(context.embed, generator=context.generator)
+
+    def of(
+        self, embed: Tensor, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """The loss on embeddings `(B, T, E)`. `sample=False` takes fixed directions."""
         if 0 in embed.shape:
-            return embed.sum()
-        like = embed.new_empty(embed.shape[-1], self.directions)
-        directions = F.normalize(noise_like(torch.randn, like, context.generator), dim=0)
+            return upcast(embed).sum()
+        like = upcast(embed.new_empty(embed.shape[-1], self.directions))
+        if sample:
+            return self.along(embed, noise_like(torch.randn, like, generator))
+        # The sines of squares have no pattern that embeddings could follow.
+        return self.along(
+            embed, torch.arange(1, like.numel() + 1).double().square().sin().view_as(like).to(like)
+        )
+
+    def along(self, embed: Tensor, directions: Tensor) -> Tensor:
+        """The loss on the embeddings of all ranks, along the columns of `directions` `(E, D)`."""
+        embed, directions = joined(upcast(embed)), F.normalize(directions, dim=0)
         t = torch.linspace(0, 3, self.knots, device=embed.device, dtype=embed.dtype)
         normal, angles = (-t.square() / 2).exp(), upcast(embed @ directions)[..., None] * t
         error = (angles.cos().mean(0) - normal).square() + angles.sin().mean(0).square()

@@ -21,3 +21,5 @@ class Batch(TypedDict):
     """From a replay: names each row for its `update`."""
     extras: NotRequired[dict[str, Tensor]]
     """From a replay: the further fields that it was built with."""
+    precomputed: NotRequired[Tensor]
+    """From `wn.replay.Precomputing`: what `model.precompute` gave for each observation."""

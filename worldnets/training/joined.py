@@ -1,5 +1,7 @@
 """The batch of all ranks, for losses that compare the rows of a batch."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -26,9 +28,19 @@ def joined(x: Tensor) -> Tensor:
     A loss on the result is the same on all ranks, and DDP's mean of its gradients is that of one
     process on the joined batch. Without gradients, as when one rank validates, `x` stays as it is.
     """
+    return _joined(x)[0]
+
+
+def on_joined(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """This rank's rows of `function(joined(x))`."""
+    rows, start = _joined(x)
+    return function(rows)[start : start + len(x)]
+
+
+def _joined(x: Tensor) -> tuple[Tensor, int]:
     if not (torch.is_grad_enabled() and is_distributed()) or dist.get_world_size() == 1:
-        return x
+        return x, 0
     ranks = Ranks()
     counts = ranks.gather(len(x), x.device)
-    around = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
-    return _Sum.apply(F.pad(x, (0, 0) * (x.dim() - 1) + around))
+    before, after = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
+    return _Sum.apply(F.pad(x, (0, 0) * (x.dim() - 1) + (before, after))), before

@@ -88,7 +88,7 @@ class TDMPC2(Agent):
         The policy's loss trains only the policy, and the others all the rest. `sample=False` takes
         the policy's mode, and the first two Q heads for the random pair.
         """
-        model, batch = self.model, self.model.read(batch, "reward", "is_terminal")
+        model, batch = self.model, self.model.read(batch, "reward", *{"is_terminal"} & batch.keys())
         seen = model(batch, **draw)
         encoded = torch.as_tensor(seen.features)
 
@@ -96,7 +96,7 @@ class TDMPC2(Agent):
             future = self._pair(
                 self.target_q, encoded[:, 1:], self._draw(encoded[:, 1:], draw)[0], draw
             ).amin(0)
-            goes_on = ~batch["is_terminal"][:, 1:].bool()
+            goes_on = ~batch.get("is_terminal", torch.zeros_like(batch["is_first"]))[:, 1:].bool()
             target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
         value_loss = seen.weights * scalar(self.q(seen.joints)).loss(target).mean(0)
 

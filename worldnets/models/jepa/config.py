@@ -1,0 +1,87 @@
+"""The numbers of a LeWM and of a DINO-WM."""
+
+from typing import Any, Literal
+
+from worldnets.settings import Settings
+
+
+class Shared(Settings):
+    """The fields of both. The defaults are the published ones."""
+
+    history: int = 3
+    """The frames that the predictor reads."""
+    width: int | None = None
+    """Of the predictor; by default that of its tokens."""
+    layers: int = 6
+    heads: int = 16
+    head_dim: int = 64
+    hidden: int = 2048
+    dropout: float = 0.1
+    normalize_actions: bool = True
+    """Turn action codes into z-scores, by the statistics of the training batches."""
+    decoder: bool = False
+    """Add a decoder that learns on stopped gradients, to look at."""
+    tiny: bool = False
+    """Train by the recipe for a laptop's CPU, not by the published one."""
+
+
+class LeWMConfig(Shared):
+    """What `wn.create_model("lewm", ...)` builds from."""
+
+    embed_dim: int = 192
+    """The embedding of each camera. That of a vector is at most as wide as the vector."""
+    encoder: Literal["vit", "cnn"] = "vit"
+    image_size: int = 224
+    """Images are resized to this side, and a ViT's positions learnt for it. See `resize`."""
+    resize: bool = True
+    """False gives a ViT the images as they are, with its positions interpolated."""
+    patch: int = 14
+    encoder_width: int = 192
+    """Of the ViT, of a vector's MLP, or of the CNN's last layer."""
+    encoder_layers: int = 12
+    encoder_heads: int = 3
+    encoder_hidden: int | None = None
+    projector_hidden: int = 2048
+    read_dim: int | None = None
+    """What the predictor hands to its projector; by default as wide as the embedding."""
+    prediction_hidden: int | None = None
+    """Of that projector; by default `projector_hidden`."""
+    action_smoothing: int = 10
+    """The width of the linear layer that first reads the action."""
+    action_hidden: int | None = None
+    """Of the action's MLP; by default four times the embedding."""
+    sigreg_weight: float = 0.09
+    directions: int = 1024
+    """SIGReg's."""
+
+
+class DinoConfig(Shared):
+    """What `wn.create_model("dino_wm", ...)` builds from."""
+
+    image_size: int = 196
+    """Images are resized to this side."""
+    extra_dim: int = 10
+    """The embeddings of the other keys and of the action, which join every token."""
+    extra_weight: float = 1.0
+    """Of the other keys in a goal's cost."""
+
+    # The frozen ViT. Pretrained weights set these.
+    patch: int = 14
+    encoder_size: int = 518
+    encoder_width: int = 384
+    encoder_layers: int = 12
+    encoder_heads: int = 6
+    encoder_hidden: int | None = None
+
+
+_TINY = {"tiny": True, "layers": 2, "heads": 4, "head_dim": 16, "hidden": 128, "dropout": 0.0}
+LEWM_SIZES: dict[str, dict[str, Any]] = {
+    "tiny": _TINY
+    | {"width": 64, "embed_dim": 16, "encoder": "cnn", "image_size": 48, "encoder_width": 32}
+    | {"encoder_layers": 3, "projector_hidden": 128, "directions": 128},
+    "published": {},
+}
+DINO_SIZES: dict[str, dict[str, Any]] = {
+    "tiny": _TINY | {"width": 64, "image_size": 56, "history": 2},
+    "published": {},
+}

@@ -1,0 +1,148 @@
+"""LeWorldModel: an encoder and a predictor, trained end to end, which SIGReg keeps from collapse."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self, Unpack
+
+from worldnets.functional import upcast
+from worldnets.layers.base import evaluating
+from worldnets.model import Draw, Output
+from worldnets.models.jepa.base import JEPA
+from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig
+from worldnets.models.jepa.networks import CameraEncoder, Predictor, VectorEncoder
+from worldnets.objectives import SIGReg
+from worldnets.observations import keys
+from worldnets.settings import by_size
+from worldnets.spaces import Discrete, Image, Schema
+from worldnets.spaces.batch import Batch
+from worldnets.training.recipe import Recipe
+
+
+class LeWM(JEPA):
+    """The features are the embedding, of which each key has a slice: a discrete one its one-hot.
+
+    >>> from worldnets.spaces import Vector
+    >>> model = LeWM.create(Image((64, 64, 3)), Vector(2, low=-1, high=1))
+    >>> list(model(model.example_batch(2, 4)).losses)
+    ['prediction', 'sigreg']
+    """
+
+    config: LeWMConfig
+    _config_class = LeWMConfig
+    _unused_in_acting = "predictor", "decoder"
+
+    def __init__(
+        self, obs_space: object, action_space: object, config: LeWMConfig | None = None
+    ) -> None:
+        self.config = config = LeWMConfig() if config is None else config
+        super().__init__(obs_space, action_space, config.embed_dim)
+        self.encoders, self.widths = nn.ModuleList(), {}
+        for key, spec in self.obs_space.leaves.items():
+            if isinstance(spec, Discrete):
+                self.widths[key] = spec.width
+                continue
+            encoder = (
+                CameraEncoder(spec, config)
+                if isinstance(spec, Image)
+                else VectorEncoder(spec, config)
+            )
+            self.encoders.append(encoder)
+            self.widths[key] = encoder.output_dim
+        self._learnt = [k for k, x in self.obs_space.leaves.items() if not isinstance(x, Discrete)]
+        self.predictor = Predictor(sum(self.widths.values()), self.action_dim, config)
+        self.sigreg = SIGReg(config.directions)
+        self._finish(sum(self.widths.values()), {"prediction": 1.0, "sigreg": config.sigreg_weight})
+
+    @classmethod
+    def create(
+        cls,
+        obs_space: object,
+        action_space: object,
+        size: str = "tiny",
+        *,
+        decoder: bool = False,
+        overrides: Any = None,
+        **changes: Any,
+    ) -> Self:
+        """From a size and changes to its `LeWMConfig`."""
+        config = LeWMConfig(**by_size(LEWM_SIZES, size) | changes, decoder=decoder)
+        return cls(Schema(obs_space, overrides=overrides), action_space, config)
+
+    def encode(self, obs: object) -> Tensor:
+        leaves, _ = self.obs_space.tensors(obs, self.placement[0])
+        return torch.cat(list(self._encode_keys(leaves).values()), -1)
+
+    def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
+        return self.predictor(embeddings, codes)
+
+    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+        """The "prediction" loss `(B, T - 1)`, with no stopped gradient, and the scalar "sigreg".
+
+        SIGReg acts on each learnt slice apart. With `sample=False` its directions are fixed.
+        """
+        batch = self.read(batch)
+        slices = self._encode_keys(self.obs_space.flatten(batch["obs"]))
+        embeddings = torch.cat(list(slices.values()), -1)
+        prediction, last = self._prediction_loss(batch, embeddings, embeddings)
+        spreads = [self.sigreg.of(slices[key], **draw) for key in self._learnt] or [
+            prediction.new_zeros(())
+        ]
+        losses = {"prediction": prediction, "sigreg": torch.stack(spreads).mean()}
+        losses |= self._decoder_losses(batch["obs"], embeddings)
+        metrics = {"spread": upcast(embeddings.detach()).flatten(0, 1).std(0, correction=0).mean()}
+        return Output(self.total(losses), losses, metrics, last, embeddings)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def encode_goal(self, goal: object) -> dict[str, Tensor]:
+        """The slices of the keys that it has."""
+        with evaluating(self):
+            return self._encode_keys(
+                self.obs_space.tensors(goal, self.placement[0], partial=True)[0]
+            )
+
+    def goal_cost(self, features: Tensor, goal: Mapping[str, Tensor]) -> Tensor:
+        """The squared distance, over those slices."""
+        slices = dict(zip(self.widths, features.split(list(self.widths.values()), -1), strict=True))
+        return torch.stack(
+            [upcast(slices[key] - x).square().sum(-1) for key, x in goal.items()]
+        ).sum(0)
+
+    @property
+    def recipe(self) -> Recipe:
+        length = self.config.history + 1
+        if self.config.tiny:
+            return Recipe(
+                lr=2e-3,
+                weight_decay=1e-3,
+                clip=1,
+                batch_size=64,
+                length=length,
+                updates=2000,
+                schedule="cosine",
+            )
+        return Recipe(
+            lr=5e-5,
+            weight_decay=1e-3,
+            clip=1,
+            batch_size=128,
+            length=length,
+            updates=100_000,
+            schedule="cosine",
+        )
+
+    def _encode_keys(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        space, slices = self.obs_space, {}
+        encoders = dict(zip(self._learnt, self.encoders, strict=True))
+        for key, spec in space.leaves.items():
+            if isinstance(spec, Discrete) and key in leaves:
+                slices[key] = keys.one_hot_code(
+                    spec, leaves[key], self.placement[1], space.label(key)
+                )
+            elif key in leaves:
+                slices[key] = encoders[key](leaves[key])
+        return slices

@@ -1,0 +1,129 @@
+"""LeWM's networks."""
+
+import torch
+from torch import Tensor, nn
+
+from worldnets._tensors import constant
+from worldnets.layers.base import Composite, placement
+from worldnets.layers.cnn import CNN
+from worldnets.layers.mlp import MLP
+from worldnets.layers.norm import LayerNorm
+from worldnets.layers.vit import AdaLNBlock, ViT
+from worldnets.models.jepa.config import LeWMConfig
+from worldnets.observations import keys
+from worldnets.observations.images import as_pictures
+from worldnets.spaces import Image, Vector
+from worldnets.training.joined import on_joined
+from worldnets.training.standardizer import Standardizer
+
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation
+
+
+class Projector(Composite):
+    """Linear, BatchNorm, GELU, linear, on `(*B, input_dim)`. The batch is that of all ranks."""
+
+    def __init__(self, input_dim: int, hidden: int, output_dim: int) -> None:
+        super().__init__()
+        self.widen, self.norm = nn.Linear(input_dim, hidden), nn.BatchNorm1d(hidden)
+        self.narrow = nn.Linear(hidden, output_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = self.widen(x.reshape(-1, x.shape[-1]))
+        rows = on_joined(self.norm, rows) if self.training else self.norm(rows)
+        return self.narrow(nn.functional.gelu(rows)).reshape(
+            *x.shape[:-1], self.narrow.out_features
+        )
+
+
+class CameraEncoder(Composite):
+    """A raw image `(*B, ...)` to `(*B, output_dim)`, by a ViT's class token or by a small CNN."""
+
+    def __init__(self, spec: Image, config: LeWMConfig) -> None:
+        super().__init__()
+        self.spec, self.output_dim, width = spec, config.embed_dim, config.encoder_width
+        self.side = config.image_size if config.resize or config.encoder == "cnn" else None
+        self.net: ViT | CNN
+        if config.encoder == "vit":
+            self.net = ViT(
+                spec.channels,
+                config.image_size,
+                patch=config.patch,
+                width=width,
+                layers=config.encoder_layers,
+                heads=config.encoder_heads,
+                hidden=config.encoder_hidden,
+            )
+        else:
+            channels = [max(width // 2, 1), *[width] * (config.encoder_layers - 1)]
+            self.net = CNN(spec.channels, channels, kernel_size=4, stride=2, padding=1)
+            width *= (config.image_size >> config.encoder_layers) ** 2
+        self.projector = Projector(width, config.projector_hidden, config.embed_dim)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        x = as_pictures(self.spec, raw, placement(self)[1], self.side)
+        statistics = _IMAGENET if self.spec.channels == 3 else ((0.45,), (0.225,))
+        mean, std = (constant(each, x.dtype, x)[:, None, None] for each in statistics)
+        y = self.net((x - mean) / std)
+        return self.projector(y[..., 0, :] if isinstance(self.net, ViT) else y.flatten(-3))
+
+
+class VectorEncoder(Composite):
+    """Raw `(*B, *shape)` to `(*B, output_dim)`, which is at most as wide."""
+
+    def __init__(self, spec: Vector, config: LeWMConfig) -> None:
+        super().__init__()
+        self.spec, self.output_dim = spec, min(config.embed_dim, spec.width)
+        self.scale = Standardizer(spec.width)
+        self.projector = Projector(spec.width, config.projector_hidden, self.output_dim)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        x = keys.flat_code(self.spec, raw, placement(self)[1], "", symlog=False)
+        self.scale.update(x)
+        return self.projector(self.scale(x))
+
+
+class Predictor(Composite):
+    """Embeddings `(N, K, F)` and action codes `(N, K, A)` to each next embedding, causally."""
+
+    def __init__(self, feature_dim: int, action_dim: int, config: LeWMConfig) -> None:
+        super().__init__()
+        width, hidden = config.width or feature_dim, config.action_hidden or 4 * feature_dim
+        self.action = nn.Sequential(
+            nn.Linear(action_dim, config.action_smoothing),
+            MLP(config.action_smoothing, feature_dim, [hidden], activation=nn.SiLU),
+        )
+        self.positions = nn.Parameter(torch.randn(config.history, feature_dim))
+        self.widen, self.widen_action = (adapter(feature_dim, width) for _ in range(2))
+        sizes = {"head_dim": config.head_dim, "hidden": config.hidden}
+        self.blocks = nn.ModuleList(
+            AdaLNBlock(width, config.heads, dropout=config.dropout, qkv_bias=False, **sizes)
+            for _ in range(config.layers)
+        )
+        read_dim = config.read_dim or feature_dim
+        self.norm, self.narrow = LayerNorm(width), adapter(width, read_dim)
+        self.projector = Projector(
+            read_dim, config.prediction_hidden or config.projector_hidden, feature_dim
+        )
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.normal_(self.positions)
+
+    def forward(self, embeddings: Tensor, codes: Tensor) -> Tensor:
+        length = embeddings.shape[-2]
+        x = self.widen(embeddings + self.positions[:length])
+        condition, mask = self.widen_action(self.action(codes)), causal(length, 1, x)
+        for block in self.blocks:
+            x = block(x, condition, mask)
+        return self.projector(self.narrow(self.norm(x)))
+
+
+def adapter(input_dim: int, output_dim: int) -> nn.Module:
+    """A linear layer, where the widths differ."""
+    return nn.Identity() if input_dim == output_dim else nn.Linear(input_dim, output_dim)
+
+
+def causal(frames: int, tokens: int, like: Tensor) -> Tensor:
+    """The mask under which each token sees its own frame and those before it."""
+    frame = torch.arange(frames * tokens, device=like.device) // tokens
+    return frame[:, None] >= frame
