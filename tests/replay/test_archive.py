@@ -100,7 +100,10 @@ def test_another_capacity_keeps_the_newest_rows_and_goes_on(capacity, tmp_path):
 
 
 def test_hindsight_finds_its_episodes_again_in_another_capacity():
-    path, options = ROOT / "tests/fixtures/replay/format_1.npz", {"compute_reward": lambda a, d, _: a}
+    path, options = (
+        ROOT / "tests/fixtures/replay/format_1.npz",
+        {"compute_reward": lambda a, d, _: a},
+    )
     for capacity, goals in (6, [0, 2, 2]), (100, [1, 1, 3, 3]):
         batch = HindsightReplay.load(path, capacity=capacity, **options).sample(8, len(goals))
         assert (batch["obs"]["desired_goal"] == batch["index"][:, goals]).all()
@@ -128,7 +131,7 @@ folder = sys.argv[1]
 replay = add_steps(counting(600, directory=folder), range(600))
 replay.save(folder + "/replay.npz")
 add_steps(replay, range(600, 800))
-blocks = archive._blocks
+blocks = archive.Ring.blocks
 
 def stall(ring, name):
     if name == "reward":
@@ -136,7 +139,7 @@ def stall(ring, name):
         sys.stdin.read()
     return blocks(ring, name)
 
-archive._blocks = stall
+archive.Ring.blocks = stall
 replay.save(folder + "/replay.npz")
 """
 
@@ -190,7 +193,8 @@ def test_damage_anywhere_is_an_error_or_harmless(saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "format 2.*Upgrade"),
+        ({"version": 3}, "format 3.*Upgrade"),
+        ({"version": 2}, "obs_missing.npy"),
         ({"format": "other"}, "not a saved worldnets replay"),
         ({"stop": [99]}, "cursors"),
         ({"stop": [5]}, "obs does not match"),

@@ -49,7 +49,7 @@ def test_windows_are_uniform_over_environments_of_unequal_length():
 def test_the_size_of_a_million_frames_is_known_and_refused_before_allocating(monkeypatch, tmp_path):
     spaces = Image((64, 64, 3)), Discrete(17)
     nbytes = SequenceReplay.required_bytes(*spaces, 1e6)
-    assert nbytes == 10**6 * (64 * 64 * 3 + 8 + 4 + 3)
+    assert nbytes == 10**6 * (64 * 64 * 3 + 8 + 4 + 4)
     assert SequenceReplay(*spaces, 10).nbytes == nbytes // 10**5
 
     monkeypatch.setattr(memory, "available_memory", lambda: 2**33)
@@ -332,15 +332,29 @@ def test_workers_see_later_rows_of_a_replay_on_disk(start, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-@pytest.mark.filterwarnings("ignore:.*fork", "error:Rows were added")
-def test_workers_warn_that_their_copy_of_a_replay_in_memory_is_stale():
-    replay = add_steps(counting(), range(10))
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("change", ["add", "update", "end_episodes"])
+def test_workers_refuse_a_stale_copy_of_a_replay_in_memory(change, start):
+    replay = add_steps(counting(extras={"z": Vector(())}), range(10))
     dataset = replay.dataset(2, 3, batches=8)
-    batches = iter(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork"))
-    next(batches)
-    add_steps(replay, [10])
-    with pytest.raises(UserWarning, match="directory="):
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context=start)
+    next(batches := iter(loader))
+    {
+        "add": lambda: add_steps(replay, [10]),
+        "update": lambda: replay.update([9], {"z": [1.0]}),
+        "end_episodes": replay.end_episodes,
+    }[change]()
+    with pytest.raises(RuntimeError, match="has changed.*directory="):
         list(batches)
+    assert len(list(loader)) == 8  # new workers get a new copy
+
+
+def test_a_dataset_that_ends_has_a_length():
+    replay = add_steps(counting(), range(10))
+    dataset = replay.dataset(4, 8, batches=6)
+    assert len(dataset) == len(DataLoader(dataset, batch_size=None)) == len(list(dataset)) == 6
+    assert not hasattr(replay.dataset(4, 8), "__len__")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

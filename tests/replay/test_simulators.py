@@ -32,10 +32,15 @@ def record(env, **options):
     assert torch.equal(batch["reward"], batch["prev_action"][..., 0])
     (obs,) = replay.obs_space.flatten(batch["obs"]).values()
     for i, (env, episode, step) in enumerate(obs[:, 0].long().tolist()):
-        names = {"F": "is_first", "L": "is_last", "T": "is_terminal"}
-        flags = "".join(letter for letter, name in names.items() if batch[name][i])
+        names = {"F": "is_first", "L": "is_last", "T": "is_terminal", "M": "obs_missing"}
+        flags = "".join(letter for letter, key in names.items() if key in batch and batch[key][i])
         found[env][int(batch["index"][i])] = f"{episode}{step}{int(batch['reward'][i])}{flags}"
     return [[rows[index] for index in sorted(rows)] for rows in found]
+
+
+class Observed(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs
 
 
 SIMULATORS = {
@@ -43,6 +48,7 @@ SIMULATORS = {
     "a batch of one": lambda: made(ManiSkill(1)),
     "ManiSkillVectorEnv": lambda: ManiSkillVectorEnv(made(ManiSkill())),
     "bare observations": lambda: ManiSkillVectorEnv(made(ManiSkill(key=None))),
+    "a wrapper inside": lambda: ManiSkillVectorEnv(Observed(ManiSkill())),
     "auto_reset off": lambda: ManiSkillVectorEnv(made(ManiSkill()), auto_reset=False),
     "Isaac Lab": IsaacLab,
     "Isaac Lab through gym.make": lambda: made(IsaacLab()),
@@ -56,24 +62,27 @@ def test_batched_simulators_that_speak_in_tensors_are_recorded(make):
 
 
 @pytest.mark.parametrize("wrap", [made, lambda env: env], ids=["wrapped", "bare"])
-def test_a_mode_that_is_not_declared_gives_a_warning_unless_it_is_stated(wrap):
-    with pytest.warns(UserWarning, match="pass autoreset_mode="):
-        assert record(wrap(IsaacLab(declares=False))) == ROWS  # `final_obs` gives it away
+def test_a_mode_that_is_not_declared_must_be_stated(wrap):
+    with pytest.raises(ValueError, match="does not say.*autoreset_mode="):
+        Recorder(wrap(IsaacLab(declares=False)))
     for mode in ("SameStep", Mode.SAME_STEP):
         assert record(wrap(IsaacLab(declares=False)), autoreset_mode=mode) == ROWS
-    with pytest.raises(ValueError, match="Pass autoreset_mode='SameStep'"):
-        record(wrap(IsaacLab()), autoreset_mode="NextStep")
+    for mode in ("NextStep", "Disabled"):
+        with pytest.raises(ValueError, match="Pass autoreset_mode='SameStep'"):
+            record(wrap(IsaacLab()), autoreset_mode=mode)
     with pytest.raises(ValueError, match="`autoreset_mode` must be"):
         Recorder(wrap(IsaacLab()), autoreset_mode="always")
 
 
-def test_without_final_observations_no_episode_gets_the_next_ones():
-    with pytest.warns(UserWarning, match="no 'final_obs'") as caught:
-        rows = record(IsaacLab(False, compute_final_obs=False), autoreset_mode="SameStep")
-    assert len(caught) == 1
-    assert rows == [
-        ["000F", "011", "012LT", "100F", "113", "114LT", "200F"],
-        ["000F", "011", "022L", "100F", "114"],
+@pytest.mark.parametrize(
+    "make",
+    [lambda: IsaacLab(compute_final_obs=False), lambda: Observed(IsaacLab())],
+    ids=["absent", "not seen by a wrapper"],
+)
+def test_without_final_observations_the_last_steps_are_kept_with_placeholders(make):
+    assert record(make()) == [
+        ["000F", "011", "012LTM", "100F", "113", "114LTM", "200F"],
+        ["000F", "011", "022", "023LM", "100F", "114"],
     ]
 
 

@@ -18,7 +18,8 @@ from worldnets.replay.columns import Columns
 from worldnets.replay.ring import Ring
 from worldnets.spaces import Schema
 
-FORMAT, VERSION, HEADER = "worldnets.replay", 1, "header.json"
+FORMAT, HEADER = "worldnets.replay", "header.json"
+VERSION = 2  # which adds the column obs_missing; a replay with no use for that is saved as 1
 MAX_HEADER_BYTES = 64 * 2**20
 
 # What the zip, JSON and NumPy readers raise on bad bytes.
@@ -54,11 +55,6 @@ def _bytes(block: np.ndarray) -> memoryview:
     return block.reshape(-1).view(np.uint8).data
 
 
-def _blocks(ring: Ring, name: str) -> Iterator[np.ndarray]:
-    """A column in small views, so that saving needs no second copy of the data."""
-    return (block for lane in range(ring.lanes) for block in ring.blocks(name, lane))
-
-
 def _describe(column: np.ndarray, held: np.ndarray) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (int(held.sum()), *column.shape[1:]), False, column.dtype
 
@@ -71,9 +67,12 @@ def write(
     settings: Mapping[str, object],
 ) -> None:
     """Save the ring's columns `names`, with `settings` in the header."""
+    has_placeholders = any(block.any() for block in ring.blocks("obs_missing"))
+    if has_placeholders:
+        names = [*names, "obs_missing"]
     header = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if has_placeholders else 1,
         "obs_space": columns.obs.to_json(),
         "action_space": columns.action.to_json(),
         "extras": columns.extras and columns.extras.to_json(),
@@ -89,7 +88,7 @@ def write(
             fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, fields)
-                for block in _blocks(ring, name):
+                for block in ring.blocks(name):
                     member.write(_bytes(block))
 
 
@@ -144,6 +143,8 @@ class Reader:
     def fill(self, ring: Ring, names: Iterable[str]) -> None:
         """Read these columns: as many of each lane's newest rows as the ring has room for."""
         ring.start[:], ring.stop[:] = np.maximum(self.start, self.stop - ring.size), self.stop
+        if int(self.header["version"]) > 1:
+            names, ring.has_placeholders[...] = [*names, "obs_missing"], True
         for name in names:
             column = ring.data[name]
             with self.checking(), self._archive.open(f"{name}.npy") as member:
@@ -165,7 +166,7 @@ class Reader:
                 continue
             # It also took NaN for the action of a first row, which no model reads.
             is_bad = np.isinf if name.startswith("prev_action") else lambda x: ~np.isfinite(x)
-            if any(is_bad(block).any() for block in _blocks(ring, name)):
+            if any(is_bad(block).any() for block in ring.blocks(name)):
                 warnings.warn(
                     f"{self.path}: {name} holds values that are not finite, which will spoil any "
                     "training step that samples them. Record the data again.",

@@ -14,6 +14,7 @@ from worldnets.spaces.values import as_tensor, check_value, torch_dtype
 
 Rows = dict[str, np.ndarray]
 FLAGS = ("is_first", "is_last", "is_terminal")
+FLAG = Discrete(2, dtype=bool)
 
 
 def positive(value: object, name: str) -> int:
@@ -56,7 +57,7 @@ class Columns:
             for key, spec in schema.leaves.items()
         }
         self.specs["reward"] = Vector(())
-        self.specs.update(dict.fromkeys(FLAGS, Discrete(2, dtype=bool)))
+        self.specs.update(dict.fromkeys(FLAGS, FLAG))
         self._choices = {
             name: _choices(spec) for name, spec in self.specs.items() if isinstance(spec, Discrete)
         }
@@ -109,6 +110,8 @@ class Columns:
                 # No action leads to a first row, so any placeholder will do there.
                 unused = rows["is_first"] if name.startswith("prev_action") else None
                 rows[name] = self.check(name, values[name], (count,), unused)
+        if "obs_missing" in values:
+            rows["obs_missing"] = _check_missing(values["obs_missing"], rows)
         return rows
 
     def check(
@@ -151,6 +154,16 @@ class Columns:
         if unused is not None:
             stored[lost] = 0  # not even a placeholder is stored as NaN
         return stored
+
+
+def _check_missing(value: object, rows: Rows) -> np.ndarray:
+    missing, allowed = as_array(value, "obs_missing"), rows["is_last"] & ~rows["is_first"]
+    if missing.shape != allowed.shape or not ((missing == 0) | ((missing == 1) & allowed)).all():
+        raise ValueError(
+            f"obs_missing must be flags of shape {allowed.shape}, set only where is_last is and "
+            f"is_first is not; got {missing}. End the episode where an observation is missing."
+        )
+    return missing != 0
 
 
 def _finite_floats(value: object, spec: Spec, lead: tuple[int, ...]) -> np.ndarray | None:

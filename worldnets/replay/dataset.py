@@ -1,7 +1,6 @@
 """A replay as a source for `torch.utils.data.DataLoader`."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -30,7 +29,7 @@ class Batches(IterableDataset):
         ring.publish()
 
     def __iter__(self) -> Iterator[Batch]:
-        rng, first, stride, warned = self._rng, 0, 1, False
+        rng, first, stride = self._rng, 0, 1
         if worker := get_worker_info():  # each holds a copy of one generator, so they must part
             if self._stateful:
                 raise ValueError(
@@ -40,11 +39,18 @@ class Batches(IterableDataset):
             rng = np.random.default_rng([worker.seed, int(rng.integers(2**63))])
             first, stride = worker.id, worker.num_workers
         for _ in itertools.islice(itertools.count(), first, self._count, stride):
-            if worker and not warned and self._ring.is_stale():
-                warned = True
-                warnings.warn(
-                    "Rows were added to the replay, but DataLoader workers sample the copy they "
-                    "started with. Build the replay with `directory=`, or use num_workers=0.",
-                    stacklevel=1,
+            if worker and self._ring.is_stale():
+                raise RuntimeError(
+                    "The replay has changed, but DataLoader workers hold the copy that they "
+                    "started with. Build the replay with `directory=`, or use num_workers=0."
                 )
             yield self._draw(rng)
+
+
+class CountedBatches(Batches):
+    """Batches that come to an end, and so have a length."""
+
+    _count: int
+
+    def __len__(self) -> int:
+        return self._count

@@ -112,14 +112,18 @@ class HindsightReplay(SequenceReplay):
     def _new_goals(
         self, index: np.ndarray, rng: np.random.Generator, start: np.ndarray, stop: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """One achieved goal for each row of `index`, and the index that it came from."""
-        ring = self._ring
+        """One achieved goal for each observed row of `index`, and the index that it came from."""
+        ring, missing = self._ring, self._ring.data["obs_missing"]
+        steps, lanes = np.divmod(index, ring.lanes)
         if self._strategy == "random":
-            lanes, offsets = pick(np.maximum(stop - start, 0), len(index), rng)
-            steps = start[lanes] + offsets
+            pending = np.arange(len(index))
+            while len(pending):
+                lanes[pending], offsets = pick(np.maximum(stop - start, 0), len(pending), rng)
+                steps[pending] = start[lanes[pending]] + offsets
+                pending = np.flatnonzero(missing[ring.slots(lanes, steps)])
         else:
-            steps, lanes = np.divmod(index, ring.lanes)
             first, last = self._episode(index, start, stop)
+            last[missing[ring.slots(lanes, last)]] -= 1
             # No action achieved the goal that an episode starts on.
             first += ring.data["is_first"][ring.slots(lanes, first)]
             steps = goal_rows(self._strategy, steps, first, last, rng.random(len(index)))
@@ -166,14 +170,22 @@ class HindsightReplay(SequenceReplay):
     ) -> tuple[Rows, np.ndarray]:
         rows, oldest = super()._windows(lanes, steps, rng, start, stop, False)  # `info` needs all
         closed = rows["is_last"] | rows["is_terminal"]
-        closed[:, :-1] |= rows["is_first"][:, 1:]
+        missing = rows.get("obs_missing", np.zeros_like(closed))
+        closed[:, :-1] |= (rows["is_first"] | missing)[:, 1:]
         closed[:, -1] = True
-        segments = (closed.cumsum() - closed.ravel()).reshape(steps.shape)
+        ends = closed & ~missing  # a placeholder belongs to no segment
+        segments = (ends.cumsum() - ends.ravel()).reshape(steps.shape)
         # Drawn from a segment's last row, a future goal lies ahead of every row in it.
-        goals, sources = self._new_goals(rows["index"][closed], rng, start, stop)
-        chosen = (rng.random(len(goals)) < self._relabel_prob)[segments]
+        goals, sources = self._new_goals(rows["index"][ends], rng, start, stop)
+        chosen = ~missing
+        chosen[~missing] = (rng.random(len(goals)) < self._relabel_prob)[segments[~missing]]
         recorded = {name: rows[name].copy() for name in ("is_last", "is_terminal")}
         self._relabel(rows, chosen, goals[segments[chosen]])
+
+        # What a placeholder's step achieved is unknown, so a new goal's episode stops before it.
+        cut = chosen[:, :-1] & missing[:, 1:]
+        rows["is_last"][:, :-1][cut] = rows["is_first"][:, 1:][cut] = True
+        rows["reward"][:, 1:][cut] = rows["is_terminal"][:, 1:][cut] = 0
 
         # Where the new goal ends an episode early, the next row opens another with the same goal.
         for t in np.flatnonzero((rows["is_terminal"] & ~closed).any(0)):
@@ -186,7 +198,7 @@ class HindsightReplay(SequenceReplay):
         return rows, np.concatenate([oldest, sources])
 
     def sample_transitions(self, batch_size: int, *, device: Device = None) -> dict[str, Any]:
-        """Draw single steps uniformly, with replacement, as tensors `(batch_size, ...)`.
+        """Draw steps with both observations, uniformly with replacement, as `(batch_size, ...)`.
 
         Returns:
             `obs`, `action`, `next_obs`, and the `reward`, `is_terminal`, `is_last`, `is_relabeled`,
@@ -218,14 +230,15 @@ class HindsightReplay(SequenceReplay):
         return rows, np.concatenate([index - ring.lanes, sources])
 
     def _steps_taken(self, count: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        """Indices of rows whose predecessor is held and belongs to the same episode."""
+        """Indices of observed rows whose predecessor is held and belongs to the same episode."""
         ring, episode = self._ring, self._ring.data["episode"]
         choices = np.maximum(stop - start - 1, 0)
 
         def valid(lanes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
             steps = start[lanes] + 1 + offsets
-            same = episode[ring.slots(lanes, steps)] == episode[ring.slots(lanes, steps - 1)]
-            return (steps * ring.lanes + lanes)[same]
+            slots = ring.slots(lanes, steps)
+            same = episode[slots] == episode[ring.slots(lanes, steps - 1)]
+            return (steps * ring.lanes + lanes)[same & ~ring.data["obs_missing"][slots]]
 
         # At least every other row follows an action, unless episodes are cut off at their start.
         if choices.any():

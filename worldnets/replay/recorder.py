@@ -1,6 +1,5 @@
 """Turn the results of a Gymnasium environment into aligned rows."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,7 +49,7 @@ class Recorder:
         obs_space, action_space: Of one environment, for use without a replay. Keys that
             `obs_space` lacks, such as text, are not recorded. By default the environment's.
         autoreset_mode: "NextStep", "SameStep" or "Disabled", or Gymnasium's `AutoresetMode`, in
-            place of what a batched environment declares.
+            place of what a batched environment declares. It is required if that declares none.
 
     Example::
 
@@ -80,7 +79,7 @@ class Recorder:
             )
         self._columns = _columns(self._simulator, replay, obs_space, action_space)
         self._rows: Rows | None = None
-        self._added, self._has_warned = 0, False
+        self._added = 0
 
     @property
     def obs(self) -> Any:
@@ -152,16 +151,18 @@ class Recorder:
         flags = {"is_first": np.zeros_like(done), "is_last": done, "is_terminal": terminated}
         rows = self._checked({**values, **self._observed(obs), **flags, "reward": reward})
 
-        stored = np.ones_like(done)
         if simulator.mode == NEXT_STEP and before["is_last"].any():
             # These environments ignored their action, and were reset instead.
             rows = _merge(before["is_last"], self._first_rows(obs), rows)
         elif simulator.mode == SAME_STEP and done.any():
             if (final := simulator.final_obs(info)) is not None:
                 self._use_final_obs(rows, done, final)
-            else:
-                stored = self._do_without_final_obs(rows, before)
-        self._store(rows, stored)
+            else:  # those observations are already the next episodes'
+                for name in map(columns.obs.label, columns.obs.leaves):
+                    rows[name][done] = before[name][done]
+                rows["obs_missing"] = done
+        self._store(rows)
+        rows.pop("obs_missing", None)
 
         if simulator.mode != NEXT_STEP and done.any():
             if simulator.mode == DISABLED:
@@ -209,23 +210,6 @@ class Recorder:
             return
         for name, leaf in self._observed(final).items():
             rows[name][lanes] = columns.check(name, leaf, done.shape, unused=~done)[lanes]
-
-    def _do_without_final_obs(self, rows: Rows, before: Rows) -> np.ndarray:
-        """Mend the rows whose observation is already the next episode's; say which to store."""
-        if not self._has_warned and self.replay is not None:
-            self._has_warned = True
-            warnings.warn(
-                "The environment resets in the same step, but info has no 'final_obs' (in Isaac "
-                "Lab, set cfg.compute_final_obs). So a step that hits the time limit is not "
-                "recorded, and a true end repeats the observation before it, to keep its reward.",
-                stacklevel=3,
-            )
-        for name in map(self._columns.obs.label, self._columns.obs.leaves):
-            rows[name][rows["is_terminal"]] = before[name][rows["is_terminal"]]
-        dropped = rows["is_last"] & ~rows["is_terminal"]
-        if self.replay is not None:
-            self.replay.end_episodes(np.flatnonzero(dropped))
-        return ~dropped
 
     def _store(self, rows: Rows, mask: np.ndarray | None = None) -> None:
         if self.replay is not None:

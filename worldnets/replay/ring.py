@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from worldnets._files import PathLike
-from worldnets.replay.columns import Rows
+from worldnets.replay.columns import FLAG, Rows
 from worldnets.replay.memory import allocate
 from worldnets.spaces.specs import Spec
 
@@ -37,15 +37,19 @@ class Ring:
     A row is addressed by its lane and its step, which counts that lane's rows and never wraps.
     Lane `e` holds the steps from `start[e]` up to, but excluding, `stop[e]`. A write raises `start`
     first and `stop` last, so a row that is half written, or was interrupted, is never among them.
+
+    Besides `specs` there is the column "obs_missing", and `has_placeholders` says whether that was
+    ever set.
     """
 
     def __init__(
         self, specs: Mapping[str, Spec], lanes: int, size: int, directory: PathLike | None
     ) -> None:
-        self.specs, self.lanes, self.size = dict(specs), lanes, size
+        self.specs, self.lanes, self.size = {**specs, "obs_missing": FLAG}, lanes, size
+        self._edits = 0  # by which a copy in another process can tell that it is stale
         self._published: torch.Tensor | None = None
-        self._offsets, self._nbytes = {}, 16 * lanes
-        for name, spec in specs.items():
+        self._offsets, self._nbytes = {}, 16 * lanes + 1
+        for name, spec in self.specs.items():
             self._offsets[name] = offset = self._nbytes + -self._nbytes % _ALIGN
             row_bytes = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
             self._nbytes = offset + lanes * size * row_bytes
@@ -56,6 +60,7 @@ class Ring:
     def _attach(self, block: mmap.mmap) -> None:
         self.lock = threading.RLock()  # between writers; readers check `start` instead
         self.start, self.stop = np.ndarray((2, self.lanes), np.int64, block)
+        self.has_placeholders = np.ndarray((), bool, block, 16 * self.lanes)
         self.data: Rows = {
             name: np.ndarray(
                 (self.lanes * self.size, *s.shape), s.dtype, block, self._offsets[name]
@@ -73,12 +78,17 @@ class Ring:
         runs = [(first, min(end, self.size)), (0, end - self.size)]
         return [slice(base + a, base + b) for a, b in runs if b > a]
 
-    def blocks(self, name: str, lane: int) -> Iterator[np.ndarray]:
-        """Views of a lane's rows of one column, oldest first, a few megabytes at a time."""
-        column = self.data[name]
-        size = max(1, _BLOCK_BYTES // column.strides[0])
-        for span in self.spans(lane):
-            yield from (column[span][i : i + size] for i in range(0, span.stop - span.start, size))
+    def runs(self, name: str, lane: int | None = None) -> Iterator[slice]:
+        """The slots of one lane's rows, or all lanes', in runs of a few megabytes of a column."""
+        size = max(1, _BLOCK_BYTES // self.data[name].strides[0])
+        for each in range(self.lanes) if lane is None else [lane]:
+            for span in self.spans(each):
+                firsts = range(span.start, span.stop, size)
+                yield from (slice(first, min(first + size, span.stop)) for first in firsts)
+
+    def blocks(self, name: str, lane: int | None = None) -> Iterator[np.ndarray]:
+        """Views of those runs, oldest first."""
+        return (self.data[name][slots] for slots in self.runs(name, lane))
 
     def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
         """The slots of the rows still held that a flat `index` names, and where it names each last.
@@ -129,28 +139,37 @@ class Ring:
         """Fill the steps `(E, K)` that come next in `lanes` `(E,)`; `commit` makes them visible."""
         self.start[lanes] = np.maximum(self.start[lanes], steps[:, -1] + (1 - self.size))
         slots = self.slots(lanes[:, None], steps).ravel()
+        if "obs_missing" in rows:
+            self.has_placeholders |= rows["obs_missing"].any()
+        elif self.has_placeholders:
+            self.data["obs_missing"][slots] = False
         for name, value in rows.items():
             self.data[name][slots] = value
 
     def commit(self, lanes: np.ndarray, steps: np.ndarray) -> None:
         self.stop[lanes] = steps[:, -1] + 1
+        self.note_edit()
+
+    def note_edit(self) -> None:
         if self._published is not None:
-            self._published.fill_(int(self.stop.sum()))
+            self._edits += 1
+            self._published.fill_(self._edits)
 
     def publish(self) -> None:
-        """Share the row count, by which copies in other processes can tell that they are stale."""
+        """Share the count of edits, if other processes can only get a copy of the rows."""
         if self.path is None and self._published is None:
-            self._published = torch.tensor(int(self.stop.sum())).share_memory_()
+            self._published = torch.tensor(self._edits).share_memory_()
 
     def is_stale(self) -> bool:
-        return self._published is not None and int(self._published) > self.stop.sum()
+        return self._published is not None and int(self._published) > self._edits
 
     def read(self, names: Iterable[str], slots: np.ndarray) -> Rows:
         """Copies of these rows, each shaped `(*slots.shape, ...)`."""
         return {name: _gather(self.data[name], slots) for name in names}
 
     def __getstate__(self) -> dict[str, object]:
-        state = {k: v for k, v in vars(self).items() if k not in ("lock", "start", "stop", "data")}
+        attached = "lock", "start", "stop", "has_placeholders", "data"
+        state = {name: value for name, value in vars(self).items() if name not in attached}
         if get_spawning_popen() is None:
             state["_published"] = None
         elif self.path is not None:
@@ -158,18 +177,19 @@ class Ring:
         with self.lock:
             spans = [span for lane in range(self.lanes) for span in self.spans(lane)]
             rows = [(k, span, v[span].copy()) for k, v in self.data.items() for span in spans]
-            return state | {"path": None, "held": (self.start.copy(), self.stop.copy(), rows)}
+            held = self.start.copy(), self.stop.copy(), rows
+            return state | {"held": held, "had_placeholders": bool(self.has_placeholders)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        held = state.pop("held", None)
-        vars(self).update(state)
-        if self.path is not None:
-            with open(self.path, "rb+") as file:
+        if "held" not in state:
+            vars(self).update(state)
+            with open(state["path"], "rb+") as file:
                 self._attach(mmap.mmap(file.fileno(), self._nbytes))
             return
-        self._owner = os.getpid()
-        self._attach(allocate(self._nbytes, None)[0])
-        self.start[:], self.stop[:], rows = held
+        Ring.__init__(self, state["specs"], state["lanes"], state["size"], None)
+        self._published, self._edits = state["_published"], state.get("_edits", 0)
+        self.has_placeholders[...] = state.get("had_placeholders", False)
+        self.start[:], self.stop[:], rows = state["held"]
         for name, span, value in rows:
             self.data[name][span] = value
 

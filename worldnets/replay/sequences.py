@@ -12,7 +12,7 @@ from typing_extensions import Self
 from worldnets._files import PathLike, user_path
 from worldnets.replay import archive, windows
 from worldnets.replay.columns import Rows, as_array, positive
-from worldnets.replay.dataset import Batches
+from worldnets.replay.dataset import Batches, CountedBatches
 from worldnets.replay.store import RowStore, sampler_specs
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import Device
@@ -61,14 +61,15 @@ class SequenceReplay(RowStore):
         """Draw windows, with replacement, as tensors `(batch_size, length, ...)` of their own.
 
         Args:
-            within_episode: Draw uniformly among the windows that stay inside one episode. The
-                online queue and the priorities then play no part.
+            within_episode: Draw uniformly among the windows that stay inside one episode, and
+                hold no placeholder. The online queue and the priorities then play no part.
             first_extras: Give only each window's first row of the extras, `(batch_size, 1, ...)`,
                 which is all that a stored state is needed for.
 
         Returns:
             `obs`, `prev_action`, `reward`, `is_first`, `is_last` and `is_terminal` as they were
-            added; `index`, which names each row for `update`; and `extras`, if there are any.
+            added; `index`, which names each row for `update`; `extras`, if there are any; and
+            `obs_missing`, if the replay holds or has held a step without its observation.
         """
         sizes = positive(batch_size, "batch_size"), positive(length, "length")
         if within_episode:
@@ -132,13 +133,20 @@ class SequenceReplay(RowStore):
         rows = ring.read([name for name in self._columns.specs if name not in brief], slots)
         if brief:
             rows |= ring.read(brief, slots[:, :1])
+        if ring.has_placeholders:
+            rows |= ring.read(["obs_missing"], slots)
         rows["index"] = steps * ring.lanes + lanes[:, None]
         return rows, rows["index"][:, 0]
 
     def _column(self, name: str) -> Iterator[np.ndarray]:
-        """Views of all rows held of one column, such as "obs/image", a few megabytes at a time."""
-        for lane in range(self.num_envs):
-            yield from self._ring.blocks(name, lane)
+        """The real values of one column, such as "obs/image", a few megabytes at a time."""
+        ring, is_observed = self._ring, name.startswith("obs")
+        for slots in ring.runs(name):
+            values, missing = ring.data[name][slots], ring.data["obs_missing"][slots]
+            if not (is_observed and missing.any()):
+                yield values
+            elif not missing.all():
+                yield values[~missing]
 
     def _tensors(self, rows: Rows, device: Device) -> Any:
         tensors = {name: torch.from_numpy(value) for name, value in rows.items()}
@@ -156,14 +164,14 @@ class SequenceReplay(RowStore):
     ) -> IterableDataset:
         """`batches` samples, or endless ones, for `DataLoader(dataset, batch_size=None)`.
 
-        Workers draw different windows. They see rows that are added after they start only if the
-        replay has a `directory`; otherwise, adding while they run gives a warning. An `online` or
-        `prioritized` replay takes no workers.
+        Workers draw different windows. They follow a replay that has a `directory`; one in memory
+        must not change while they run. An `online` or `prioritized` replay takes no workers.
         """
         sizes = positive(batch_size, "batch_size"), positive(length, "length")
         count = None if batches is None else positive(batches, "batches")
         draw = functools.partial(self._next_batch, *sizes, None, first_extras=first_extras)
-        return Batches(draw, self._ring, self._rng, count, self.online or self.prioritized)
+        kind = Batches if count is None else CountedBatches
+        return kind(draw, self._ring, self._rng, count, self.online or self.prioritized)
 
     def update(self, index: object, extras: Mapping[str, object]) -> int:
         """Write `extras`, each `(*index.shape, ...)`, to the rows that a sample's `index` names.
@@ -180,6 +188,7 @@ class SequenceReplay(RowStore):
             for name, value in values.items():
                 column = ring.data[name]
                 column[slots] = value.reshape(rows.size, *column.shape[1:])[sources]
+            ring.note_edit()
         return len(slots)
 
     def update_priorities(self, index: object, loss: object) -> int:

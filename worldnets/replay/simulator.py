@@ -1,6 +1,6 @@
 """One face for the ways in which simulators depart from a Gymnasium vector environment."""
 
-import warnings
+import itertools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -59,7 +59,7 @@ def _mode_name(mode: object, source: str) -> str:
     return name
 
 
-def _declared_mode(env: object) -> str | None:
+def _declared_mode(env: object) -> str:
     inner = _layers(env)[-1]
     # ManiSkill resets by itself only in its vector wrapper, which writes "SameStep" into metadata
     # that all its environments share.
@@ -68,15 +68,26 @@ def _declared_mode(env: object) -> str | None:
     # The attribute comes first: vector environments of one class can share one metadata dict too.
     mode = getattr(inner, "autoreset_mode", None)
     mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
-    return None if mode is None else _mode_name(mode, "The environment's autoreset mode")
+    if mode is None:
+        raise ValueError(
+            "The environment does not say how its finished episodes restart. Pass the Recorder "
+            "autoreset_mode='NextStep' (the next step gives the new first observation), 'SameStep' "
+            "(the last step gives it, as in Isaac Lab) or 'Disabled' (it waits for a reset)."
+        )
+    return _mode_name(mode, "The environment's autoreset mode")
 
 
-def _likely_mode(env: object) -> str:
-    if isinstance(resets := _find(env, "auto_reset"), bool):
-        return SAME_STEP if resets else DISABLED
-    if _shows_batch(env):
-        return NEXT_STEP  # Gymnasium's default
-    return SAME_STEP if _find(env, "is_vector_env") else DISABLED  # Isaac Lab says only this
+def _rewrites_obs(env: object) -> bool:
+    """Whether a wrapper changes the observations after the reset, and so misses the final one."""
+    outer = itertools.takewhile(lambda layer: not hasattr(layer, "auto_reset"), _layers(env))
+    wrappers = (type(layer) for layer in outer if layer is not _layers(env)[-1])
+    return any(hasattr(kind, "observation") or hasattr(kind, "observations") for kind in wrappers)
+
+
+def _final_obs(info: object) -> object:
+    if not isinstance(info, Mapping):
+        return None
+    return next((info[key] for key in _FINAL_KEYS if key in info), None)
 
 
 def _old_gym(what: str) -> ValueError:
@@ -99,18 +110,10 @@ class Simulator:
         self.num_envs = int(_find(env, "num_envs")) if self.is_batched else 1
         self._device: torch.device | None = None  # where it wants tensors, if it does
         if mode is not None:
-            known: str | None = _mode_name(mode, "`autoreset_mode`")
+            self.mode = _mode_name(mode, "`autoreset_mode`")
         else:
-            known = _declared_mode(env) if self.is_batched else DISABLED
-        self.mode, self._is_guess = known or _likely_mode(env), known is None
-        if self._is_guess:
-            warnings.warn(
-                "The environment does not say how its finished episodes restart; assuming "
-                f"{self.mode!r}. A wrong mode misfiles rows, so pass autoreset_mode='NextStep' "
-                "(the next step gives the new first observation), 'SameStep' (the last step gives "
-                "it) or 'Disabled' (it waits for a reset).",
-                stacklevel=3,
-            )
+            self.mode = _declared_mode(env) if self.is_batched else DISABLED
+        self._rewrites_obs = _rewrites_obs(env)
 
     def space(self, name: str) -> object:
         """The "observation_space" or "action_space" of one environment."""
@@ -152,22 +155,16 @@ class Simulator:
         result = self.env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise _old_gym("its step does not give five values")
-        if self.is_batched and self.mode != SAME_STEP and self.final_obs(result[4]) is not None:
-            if self._is_guess:
-                self.mode = SAME_STEP
-            elif self.mode == NEXT_STEP:
-                raise ValueError(
-                    "The environment gives a final observation, so it resets in the same step, but "
-                    "its mode is 'NextStep'. Pass autoreset_mode='SameStep' to the Recorder."
-                )
+        if self.is_batched and self.mode != SAME_STEP and _final_obs(result[-1]) is not None:
+            raise ValueError(
+                "The environment gives a final observation, so it resets in the same step, but "
+                f"its mode is {self.mode!r}. Pass autoreset_mode='SameStep' to the Recorder."
+            )
         return tuple(result)
 
-    @staticmethod
-    def final_obs(info: object) -> object:
-        """The last observations that a same-step reset has left in `info`, or None."""
-        if not isinstance(info, Mapping):
-            return None
-        return next((info[key] for key in _FINAL_KEYS if key in info), None)
+    def final_obs(self, info: object) -> object:
+        """The last observations that a same-step reset has left in `info`, if they can be used."""
+        return None if self._rewrites_obs else _final_obs(info)
 
     def restart(self, done: np.ndarray) -> object:
         """Reset the finished environments, and give the observations of all."""

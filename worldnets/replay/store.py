@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from worldnets._files import PathLike
-from worldnets.replay.columns import Columns, Rows, as_array, positive
+from worldnets.replay.columns import FLAG, Columns, Rows, as_array, positive
 from worldnets.replay.reading import naming
 from worldnets.replay.reading.recording import InMemory
 from worldnets.replay.reading.rows import checked_episodes
@@ -30,7 +30,6 @@ class RowStore:
     """What `SequenceReplay` is built on, and whose arguments it documents."""
 
     _bookkeeping: Mapping[str, Spec] = {}  # columns that are derived, and so never saved
-    # Defaults on the class, which a replay that the first release pickled falls back on.
     _queue: OnlineQueue | None = None
     _priorities: Priorities | None = None
     _is_untouched = True
@@ -59,8 +58,10 @@ class RowStore:
         self._envs = np.arange(num_envs)
         specs = {**self._columns.specs, **self._bookkeeping, **sampler_specs(online, prioritized)}
         self._ring = Ring(specs, num_envs, capacity // num_envs, directory)
-        self._queue = OnlineQueue(self._ring) if online else None
-        self._priorities = Priorities(self._ring) if prioritized else None
+        if online:
+            self._queue = OnlineQueue(self._ring)
+        if prioritized:
+            self._priorities = Priorities(self._ring)
 
     @classmethod
     def required_bytes(
@@ -74,7 +75,7 @@ class RowStore:
         prioritized: bool = False,
     ) -> int:
         """The size of a full replay, without allocating it."""
-        own = {**cls._bookkeeping, **sampler_specs(online, prioritized)}
+        own = {"obs_missing": FLAG, **cls._bookkeeping, **sampler_specs(online, prioritized)}
         row = Columns(obs_space, action_space, extras).row_bytes
         row += sum(np.dtype(spec.dtype).itemsize for spec in own.values())
         return positive(capacity, "capacity") * row
@@ -129,16 +130,20 @@ class RowStore:
         is_first: object,
         is_last: object,
         is_terminal: object,
+        obs_missing: object = None,
         extras: Mapping[str, object] | None = None,
         envs: object = None,
     ) -> None:
         """Append one row per environment, or per index in `envs`. Values are `(num_envs, ...)`.
 
+        `obs_missing` marks an episode's last step whose `obs` is only a placeholder.
         Everything is checked first: a rejected call changes nothing.
         """
         columns, lanes = self._columns, self._lanes(envs)
         values = columns.leaves(columns.obs, obs) | columns.leaves(columns.action, prev_action)
         values.update(reward=reward, is_first=is_first, is_last=is_last, is_terminal=is_terminal)
+        if obs_missing is not None:
+            values["obs_missing"] = obs_missing
         if extras is not None:
             values.update(columns.flatten_extras(extras))
         self._append(lanes, columns.check_rows(values, len(lanes)))
@@ -220,3 +225,4 @@ class RowStore:
         with ring.lock:
             lanes = lanes[ring.stop[lanes] > ring.start[lanes]]
             ring.data["is_last"][ring.slots(lanes, ring.stop[lanes] - 1)] = True
+            ring.note_edit()

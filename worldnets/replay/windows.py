@@ -42,11 +42,12 @@ def within_episodes(
     length: int,
     rng: np.random.Generator,
 ) -> Windows:
-    """Uniformly among the windows that stay inside one episode."""
+    """Uniformly among the windows that stay inside one episode, and hold no placeholder."""
     if (stop - start).max() >= length:  # trying is cheaper than listing every episode
         lanes, firsts = anywhere(ring, start, stop, 16 * count, length, rng)
         slots = ring.slots(lanes[:, None], firsts[:, None] + np.arange(length))
-        unbroken = np.flatnonzero(~_breaks(ring, slots).any(-1))[:count]
+        is_broken = _breaks(ring, slots).any(-1) | ring.data["obs_missing"][slots[:, -1]]
+        unbroken = np.flatnonzero(~is_broken)[:count]
         if len(unbroken) == count:
             return lanes[unbroken], firsts[unbroken]
     lanes, firsts, sizes = episodes(ring, start, stop)
@@ -60,12 +61,14 @@ def within_episodes(
 
 
 def episodes(ring: Ring, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The lane, the first step and the rows held of every episode."""
+    """The lane, the first step and the real observations held of every episode."""
     found = []
     for lane in range(ring.lanes):
         steps = np.arange(start[lane], stop[lane])
         firsts = np.append(start[lane], steps[1:][_breaks(ring, ring.slots(lane, steps))])
-        found.append((np.full_like(firsts, lane), firsts, np.diff(firsts, append=stop[lane])))
+        stops = np.append(firsts[1:], stop[lane])
+        stops[ring.data["obs_missing"][ring.slots(lane, stops - 1)]] -= 1
+        found.append((np.full_like(firsts, lane), firsts, stops - firsts))
     return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 

@@ -17,6 +17,9 @@ class Batch(TypedDict):
     reward: NotRequired[Tensor]
     is_terminal: NotRequired[Tensor]
     is_last: NotRequired[Tensor]
+    obs_missing: NotRequired[Tensor]
+    """Where an episode's last step has a real action, reward and flags, but `obs` is only a
+    placeholder. From replays that hold or have held such a step."""
     index: NotRequired[Tensor]
     """From a replay: names each row for its `update`."""
     extras: NotRequired[dict[str, Tensor]]
