@@ -18,7 +18,7 @@ COMPAT = [f"worldnets.compat.{name}" for name in ("baselines", "her", "sb3", "tr
 # Each may import only from those before it.
 LAYERS = """_version _files _tree _private _twins _tensors spaces functional init distributions
 layers observations dynamics objectives presets output world_model dreamer4 inspection training
-replay evaluation agents accel fast io rssm heads actor_critic kernels __init__ compat"""
+data replay evaluation agents accel fast io rssm heads actor_critic kernels __init__ compat"""
 
 
 def is_ours(value):

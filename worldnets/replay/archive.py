@@ -2,10 +2,8 @@
 
 import json
 import math
-import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,41 +12,15 @@ from typing import IO
 import numpy as np
 
 from worldnets._files import PathLike, atomic_path
+from worldnets.data.formats.npz import REPLAY_HEADER, array_header, skip
+from worldnets.data.recording import UNREADABLE
 from worldnets.replay.columns import Columns
 from worldnets.replay.ring import Ring
 from worldnets.spaces import Schema
 
-FORMAT, HEADER = "worldnets.replay", "header.json"
+FORMAT, HEADER = "worldnets.replay", REPLAY_HEADER
 VERSION = 2  # which adds the column obs_missing; a replay with no use for that is saved as 1
 MAX_HEADER_BYTES = 64 * 2**20
-
-# What the zip, JSON and NumPy readers raise on bad bytes.
-UNREADABLE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-    ArithmeticError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
-
-
-def array_header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, Fortran order and dtype at the start of an `.npy` stream."""
-    if np.lib.format.read_magic(member) == (1, 0):
-        return np.lib.format.read_array_header_1_0(member)
-    return np.lib.format.read_array_header_2_0(member)
-
-
-def skip(member: IO[bytes], nbytes: int) -> None:
-    """Read past bytes of a zip member. Seeking would switch off its checksum."""
-    for done in range(0, nbytes, 2**22):
-        member.read(min(2**22, nbytes - done))
 
 
 def _bytes(block: np.ndarray) -> memoryview:

@@ -1,37 +1,22 @@
 """The fields of a row, and the checks that a value passes before it is stored."""
 
+import functools
 import math
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from worldnets.data import actions
+from worldnets.data.arrays import Rows, as_array
+from worldnets.data.steps import blank
 from worldnets.spaces import Discrete, Schema, Vector
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import as_tensor, check_value, torch_dtype
 
-Rows = dict[str, np.ndarray]
 FLAGS = ("is_first", "is_last", "is_terminal")
 FLAG = Discrete(2, dtype=bool)
-
-
-def positive(value: object, name: str) -> int:
-    """`value` as an int. A whole float, such as 1e6, counts."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"`{name}` must be a positive integer; got {value!r}.")
-    return operator.index(value)
-
-
-def as_array(value: object, label: str) -> np.ndarray:
-    """A NumPy array on the host, whatever device or graph `value` belongs to."""
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return value
-    tensor = as_tensor(value, label=label)
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 class Columns:
@@ -61,6 +46,10 @@ class Columns:
         self._choices = {
             name: _choices(spec) for name, spec in self.specs.items() if isinstance(spec, Discrete)
         }
+
+    @functools.cached_property
+    def _action_bounds(self) -> dict[str, actions.Bounds | None]:
+        return {self.action.label(k): actions.bounds(s) for k, s in self.action.leaves.items()}
 
     @property
     def row_bytes(self) -> int:
@@ -94,18 +83,12 @@ class Columns:
                 row[schema.name] = schema.unflatten(leaves)
         return row | rest
 
-    def blank(self, name: str, count: int) -> np.ndarray:
-        """`count` placeholders: zeros, or each first discrete choice."""
-        spec = self.specs[name]
-        fill = self._choices[name][0] if name in self._choices else 0
-        return np.full((count, *spec.shape), fill, spec.dtype)
-
     def check_rows(self, values: Mapping[str, object], count: int) -> Rows:
         """`count` whole rows in the stored dtypes. Extras that were left out are blank."""
         rows = {"is_first": self.check("is_first", values["is_first"], (count,))}
         for name in self.specs:
             if name not in values:
-                rows[name] = self.blank(name, count)
+                rows[name] = blank(self.specs[name], count)
             elif name not in rows:
                 # No action leads to a first row, so any placeholder will do there.
                 unused = rows["is_first"] if name.startswith("prev_action") else None
@@ -119,7 +102,8 @@ class Columns:
     ) -> np.ndarray:
         """`value` in the column's dtype. Rows marked `unused` need only have the right shape."""
         spec = self.specs[name]
-        if (quick := _finite_floats(value, spec, lead)) is not None:
+        bounds = self._action_bounds.get(name)
+        if bounds is None and (quick := _finite_floats(value, spec, lead)) is not None:
             return quick
         array = as_array(value, name)
         converts = array.dtype != spec.dtype
@@ -145,6 +129,8 @@ class Columns:
             low, high = self._choices[name]
             if np.count_nonzero(outside := (array < low) | (array > high)):
                 refuse(outside, f"be from {low} to {high}")
+        if bounds and bounds.are_far_from(used := array if unused is None else array[~unused]):
+            raise bounds.refusal(name, used)
         if not converts and not gaps:
             return array
         with np.errstate(all="ignore"):

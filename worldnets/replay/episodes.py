@@ -2,86 +2,52 @@
 
 import math
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from worldnets._files import PathLike, user_path
-from worldnets.replay.reading import sources
-from worldnets.replay.reading.rows import checked_episodes
-from worldnets.replay.reading.scan import Scan
-from worldnets.replay.reading.survey import Episode, Survey, count_rows, find_episodes
+from worldnets.data import sources
+from worldnets.data.dataset import Dataset
+from worldnets.data.episodes import Episode
+from worldnets.data.recording import Recording
 from worldnets.replay.sequences import SequenceReplay
-from worldnets.spaces.specs import Spec
 
 
-class EpisodeFolder:
-    """Episodes with one array per key and time first. Only observations are required.
+class EpisodeFolder(Dataset):
+    """Recorded episodes, read by the rule of the program that wrote them.
 
-    Printing it shows what was found and why; `len` counts the episodes. Observations are read only
-    when a replay is filled, and then a block at a time.
+    Printing it shows what was found and why; `len` counts the episodes. Observations are read when
+    a replay is filled, a block at a time.
 
     Args:
-        source: A folder, a file or a list of files, as `.npz` or HDF5; a Minari dataset or its
-            folder; or an iterable of episodes, each a dict of arrays.
-        obs_space, action_space: Inferred from the arrays if left out. Without actions, the action
-            space is `Discrete(1)`.
-        obs_keys: The arrays to infer observations from. By default `obs`, or all that are nothing
-            else.
+        source: A file, a dataset, a folder of them, or an iterable of paths or of episodes, each a
+            dict of arrays with time first.
+        obs_space, action_space: Of one step as it is stored; inferred if left out. Float actions
+            are then bounded by their range, and without actions the space is `Discrete(1)`.
+        obs_keys: The arrays that are observations, in place of the format's own choice.
         overrides: Specs by key, in place of inferred observation specs.
         alignment: What entry `t` means where there are as many actions as observations. "before":
             the action and reward led to observation `t`. "after": they, and the flags, followed
             it. "dreamerv3": only the action followed it. "rlds": the action and the reward did.
-            None works it out, and warns if the data cannot settle it.
-        scaled_actions: Whether bounded actions are stored scaled to ±1, as all Dreamers do. None
-            means yes for DreamerV3's chunks, and no for the rest, with a warning if they look so.
+            It is required if neither the writer nor the lengths tell.
+        scaled_actions: Whether bounded actions are stored scaled to ±1. By default, only a
+            Dreamer's are.
+        episodes: The numbers of the episodes to read, counted from 0 in the order of the source.
+        stride: Keeps every `stride`-th observation. The actions between two are stacked,
+            `(stride, ...)`, and their rewards summed.
+        resize: The height and width, or one number for both, to which images are resized.
 
     Attributes:
-        files, obs_space, action_space, alignment: As found.
-        has_reward, has_terminal: Whether the files hold these; what they lack is loaded as zeros.
+        obs_space, action_space: Of the replays, after `resize` and `stride`.
+        files, writer, alignment, stride: As found or given.
+        has_action, has_reward, has_terminal: Whether the data holds these. What it lacks is zeros.
+        tasks: The text of each `task_index`, for LeRobot.
 
     Example::
 
-        train, test = EpisodeFolder("demos.hdf5").split(0.2)
+        train, test = EpisodeFolder("demos.hdf5", resize=64).split(0.2)
     """
-
-    def __init__(
-        self,
-        source: sources.Source,
-        obs_space: object = None,
-        action_space: object = None,
-        *,
-        obs_keys: Sequence[str] | None = None,
-        overrides: Mapping[str, Spec] | None = None,
-        alignment: str | None = None,
-        scaled_actions: bool | None = None,
-    ) -> None:
-        self._survey = survey = Survey(
-            sources.recordings(source),
-            obs_space,
-            action_space,
-            alignment,
-            obs_keys=obs_keys,
-            overrides=overrides,
-            scaled_actions=scaled_actions,
-        )
-        self._by_file: dict[Path | None, list[Scan]] = {}
-        for scan in survey.scans:
-            self._by_file.setdefault(scan.recording.file, []).append(scan)
-        self._episodes = find_episodes(survey.scans)
-        self.files = [file for file in self._by_file if file]
-        self.obs_space, self.action_space = survey.layout.obs_space, survey.action_space
-        self.alignment = survey.alignments[0].name
-        self.has_reward = "reward" in survey.layout.scalars
-        self.has_terminal = any(scan.keeps_ends for scan in survey.scans)
-        for doubt in survey.doubts:
-            warnings.warn(doubt, stacklevel=2)
-
-    def __len__(self) -> int:
-        return len(self._episodes)
-
-    def __repr__(self) -> str:
-        return self._survey.describe()
 
     def to_replay(
         self,
@@ -106,13 +72,13 @@ class EpisodeFolder:
         seed: int | None = None,
         progress: bool | None = None,
     ) -> tuple[SequenceReplay, SequenceReplay]:
-        """Replays to train and test on. `held_out` is a share or a count of the last episodes."""
+        """Replays to train and test on: the last `held_out` episodes, a fraction or a count."""
         total = len(self)
         count = held_out if held_out >= 1 else min(math.ceil(round(held_out * total, 9)), total - 1)
         if not 1 <= count < total or count % 1 or (held_out == 1 and isinstance(held_out, float)):
             raise ValueError(
                 f"Cannot hold out {held_out!r} of {total} episodes: each part needs at least one. "
-                "Pass a share between 0 and 1, or a smaller count."
+                "Pass a fraction between 0 and 1, or a smaller count."
             )
         parts = self._episodes[: -int(count)], self._episodes[-int(count) :]
         train, test = (self._replay(part, directory, seed, progress) for part in parts)
@@ -127,31 +93,34 @@ class EpisodeFolder:
     ) -> None:
         """Append the episodes of `files` to a replay, spread over its environments.
 
-        Each episode is checked before it is added; an error leaves the earlier ones in place.
+        They are read twice, so that all have been checked before the replay changes.
         """
-        wanted = {k for k in replay._columns.specs if k.startswith(("obs", "prev_action"))}
-        held = {*self._survey.layout.obs, *map(self.action_space.label, self.action_space.leaves)}
-        if wanted != held:
+        specs, chosen = replay._columns.specs, self._choose(files)
+        wanted = {name for name in specs if name.startswith(("obs", "prev_action"))}
+        if wanted != (held := self._specs.keys() - {"reward"}):
             raise ValueError(
                 f"The replay takes {sorted(wanted)}, but the files give {sorted(held)}. Pass "
                 "replay.obs_space and replay.action_space to EpisodeFolder."
             )
-        if not self._survey.has_action_space:
-            for doubt in self._survey.scale_doubts(replay.action_space):
-                warnings.warn(doubt, stacklevel=2)
-        self._fill(replay, self._choose(files), progress)
+        self._check_actions(specs)
+        self._fill(replay, chosen, progress, is_trial=True)
+        self._fill(replay, chosen, progress)
 
     def _choose(self, files: Iterable[PathLike] | None) -> list[Episode]:
         if files is None:
             return self._episodes
+        if self._numbers is not None:
+            raise ValueError("Choose by `episodes` or by `files`, not by both.")
         if isinstance(files, str | os.PathLike):
             files = sources.files(files)
-        chosen = list(dict.fromkeys(map(user_path, files)))
+        chosen: dict[Path | None, list[Recording]] = {user_path(file): [] for file in files}
         if not chosen:
             raise ValueError("The list of episode files is empty.")
-        if unknown := [str(file) for file in chosen if file not in self._by_file]:
+        for recording in self._recordings:
+            chosen.get(recording.file, []).append(recording)
+        if unknown := [str(file) for file, recordings in chosen.items() if not recordings]:
             raise ValueError(f"{unknown} are not among this folder's `files`.")
-        return find_episodes([scan for file in chosen for scan in self._by_file[file]])
+        return self._of_recordings([each for recordings in chosen.values() for each in recordings])
 
     def _replay(
         self,
@@ -160,18 +129,29 @@ class EpisodeFolder:
         seed: int | None,
         progress: bool | None,
     ) -> SequenceReplay:
-        spaces = self.obs_space, self.action_space
-        replay = SequenceReplay(*spaces, count_rows(chosen), 1, directory, seed)
+        capacity = sum(map(self._reader.length, chosen))
+        replay = SequenceReplay(self.obs_space, self.action_space, capacity, 1, directory, seed)
         self._fill(replay, chosen, progress)
         return replay
 
-    def _fill(self, replay: SequenceReplay, chosen: list[Episode], progress: bool | None) -> None:
+    def _fill(
+        self,
+        replay: SequenceReplay,
+        chosen: list[Episode],
+        progress: bool | None,
+        is_trial: bool = False,
+    ) -> None:
         from tqdm import tqdm
 
+        columns, total = replay._columns, sum(map(self._reader.length, chosen))
+        title = "Checking episodes" if is_trial else "Loading episodes"
         shown = {"disable": progress is False, "delay": 0 if progress else 2}
-        with tqdm(desc="Loading episodes", total=count_rows(chosen), unit="row", **shown) as bar:
-            for blocks in checked_episodes(self._survey, chosen, replay._columns):
-                replay._append_episode(blocks, bar.update)
+        with tqdm(desc=title, total=total, unit="step", **shown) as bar, replay._ring.lock:
+            for rows in self._read(chosen, columns.specs, columns.check_rows):
+                if not is_trial:
+                    replay._append_block(rows)
+                    replay._ring.release()
+                bar.update(len(rows["reward"]))
 
 
 def from_episodes(
@@ -182,10 +162,11 @@ def from_episodes(
     alignment: str | None = None,
     directory: PathLike | None = None,
     seed: int | None = None,
+    **options: Any,
 ) -> SequenceReplay:
     """A replay just large enough for any iterable of episodes, each a dict of arrays or tensors.
 
-    The arguments are those of `EpisodeFolder` and its `to_replay`. With a `directory`, the
+    The other arguments are those of `EpisodeFolder` and its `to_replay`. With a `directory`, the
     episodes of a generator wait on disk too, so that they need not fit in memory.
 
     >>> episode = {"obs": [[0.0], [0.5], [1.0]], "action": [2, 1], "reward": [0.0, 1.0]}
@@ -193,5 +174,5 @@ def from_episodes(
     tensor([[0, 2, 1]])
     """
     with sources.spooled(episodes, directory) as source:
-        folder = EpisodeFolder(source, obs_space, action_space, alignment=alignment)
+        folder = EpisodeFolder(source, obs_space, action_space, alignment=alignment, **options)
         return folder.to_replay(directory=directory, seed=seed)

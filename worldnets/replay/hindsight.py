@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from worldnets._files import PathLike
+from worldnets.data.arrays import Rows, as_array, positive
 from worldnets.replay.archive import Reader
-from worldnets.replay.columns import Rows, as_array, positive
 from worldnets.replay.goals import STRATEGIES, goal_rows
 from worldnets.replay.ring import TooFewRows, pick
 from worldnets.replay.sequences import SequenceReplay

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from worldnets.replay.columns import Columns, Rows, as_array
+from worldnets.data.arrays import Rows, as_array
+from worldnets.replay.columns import Columns
 from worldnets.replay.sequences import SequenceReplay
 from worldnets.replay.simulator import DISABLED, NEXT_STEP, SAME_STEP, Environment, Simulator
 from worldnets.spaces import Schema

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from worldnets._files import PathLike
-from worldnets.replay.columns import FLAG, Rows
+from worldnets.data.arrays import Rows
+from worldnets.replay.columns import FLAG
 from worldnets.replay.memory import allocate
 from worldnets.spaces.specs import Spec
 
@@ -58,6 +59,7 @@ class Ring:
         self._attach(block)
 
     def _attach(self, block: mmap.mmap) -> None:
+        self._block = block
         self.lock = threading.RLock()  # between writers; readers check `start` instead
         self.start, self.stop = np.ndarray((2, self.lanes), np.int64, block)
         self.has_placeholders = np.ndarray((), bool, block, 16 * self.lanes)
@@ -155,6 +157,11 @@ class Ring:
             self._edits += 1
             self._published.fill_(self._edits)
 
+    def release(self) -> None:
+        """Unmap the pages of a ring on disk, which keeps them from counting as this process's."""
+        if self.path is not None and hasattr(mmap, "MADV_DONTNEED"):
+            self._block.madvise(mmap.MADV_DONTNEED)
+
     def publish(self) -> None:
         """Share the count of edits, if other processes can only get a copy of the rows."""
         if self.path is None and self._published is None:
@@ -168,7 +175,7 @@ class Ring:
         return {name: _gather(self.data[name], slots) for name in names}
 
     def __getstate__(self) -> dict[str, object]:
-        attached = "lock", "start", "stop", "has_placeholders", "data"
+        attached = "_block", "lock", "start", "stop", "has_placeholders", "data"
         state = {name: value for name, value in vars(self).items() if name not in attached}
         if get_spawning_popen() is None:
             state["_published"] = None

@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset
 from typing_extensions import Self
 
 from worldnets._files import PathLike, user_path
+from worldnets.data.arrays import Rows, as_array, positive
 from worldnets.replay import archive, windows
-from worldnets.replay.columns import Rows, as_array, positive
 from worldnets.replay.dataset import Batches, CountedBatches
 from worldnets.replay.store import RowStore, sampler_specs
 from worldnets.spaces.batch import Batch

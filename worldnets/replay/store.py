@@ -1,16 +1,14 @@
 """The writing half of a replay: its size, and the ways in which rows get in."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from worldnets._files import PathLike
-from worldnets.replay.columns import FLAG, Columns, Rows, as_array, positive
-from worldnets.replay.reading import naming
-from worldnets.replay.reading.recording import InMemory
-from worldnets.replay.reading.rows import checked_episodes
-from worldnets.replay.reading.survey import Survey, find_episodes
+from worldnets.data.arrays import Rows, as_array, positive
+from worldnets.data.dataset import Dataset
+from worldnets.data.formats import memory
+from worldnets.replay.columns import FLAG, Columns
 from worldnets.replay.ring import Ring
 from worldnets.replay.samplers import OnlineQueue, Priorities
 from worldnets.spaces import Schema
@@ -148,45 +146,39 @@ class RowStore:
             values.update(columns.flatten_extras(extras))
         self._append(lanes, columns.check_rows(values, len(lanes)))
 
-    def add_episode(self, *, alignment: str | None = None, **arrays: object) -> None:
+    def add_episode(
+        self, *, alignment: str | None = None, scaled_actions: bool | None = None, **arrays: object
+    ) -> None:
         """Append a whole episode to the environment that has had the fewest rows.
 
-        Arrays and tensors have time first, and the names and the `alignment` of `EpisodeFolder`:
+        Arrays and tensors have time first, and the names and the options of `EpisodeFolder`:
         `obs` `(T + 1, ...)` with `action` and `reward` `(T, ...)`, say, or `obs` with `prev_action`
         and `reward`, all equally long. `terminated=True` says that it came to a true end.
         A rejected call changes nothing.
         """
-        columns, episode = self._columns, InMemory(arrays, "The episode")
-        spaces = columns.obs, columns.action
-        survey = Survey([episode], *spaces, alignment, extras=columns.extra_names)
+        columns, source = self._columns, [memory.recording(arrays, "The episode")]
         columns.flatten_extras(arrays.get("extras") or {})
-        used = {naming.root(key) for key in survey.layout.sources.values()}
-        ignored = {naming.root(key) for key in survey.ignored() if not naming.is_reserved(key)}
-        if unknown := sorted(ignored - used):
+        spaces = columns.obs, columns.action
+        data = Dataset(source, *spaces, alignment=alignment, scaled_actions=scaled_actions)
+        if unknown := data._unknown_names():
             raise ValueError(
                 f"add_episode has no use for {unknown}. It takes obs, action or prev_action, "
                 "reward, terminated, truncated and extras, under any name that EpisodeFolder knows."
             )
-        for doubt in survey.doubts:
-            warnings.warn(doubt, stacklevel=2)
-        found = checked_episodes(survey, find_episodes(survey.scans), columns)
-        for blocks in [list(blocks) for blocks in found]:  # its flags may make it several
-            self._append_episode(blocks)
-
-    def _append_episode(
-        self, blocks: Iterable[Rows], report: Callable[[int], object] | None = None
-    ) -> None:
-        """Store an episode's checked rows, and `report` the number in each block."""
-        ring = self._ring
-        with ring.lock:
-            lanes = ring.stop.argmin(keepdims=True)
-            self.end_episodes(lanes)
+        blocks = list(data._read(data._episodes, columns.specs, columns.check_rows))
+        with self._ring.lock:
             for rows in blocks:
-                for i in range(0, len(rows["reward"]), ring.size):
-                    part = {name: value[i : i + ring.size] for name, value in rows.items()}
-                    self._append(lanes, part, len(part["reward"]))
-                if report:
-                    report(len(rows["reward"]))
+                self._append_block(rows)
+
+    def _append_block(self, rows: Rows) -> None:
+        """Store checked rows that begin an episode or go on from the last block. Hold the lock."""
+        ring = self._ring
+        if rows["is_first"][0]:
+            self._filling = ring.stop.argmin(keepdims=True)
+            self.end_episodes(self._filling)
+        for i in range(0, len(rows["reward"]), ring.size):
+            part = {name: value[i : i + ring.size] for name, value in rows.items()}
+            self._append(self._filling, part, len(part["reward"]))
 
     def _lanes(self, envs: object) -> np.ndarray:
         if envs is None:

@@ -1,0 +1,202 @@
+"""The part that each array plays, as the first recording shows it and the others must too."""
+
+import re
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from worldnets import _tree
+from worldnets.data import naming
+from worldnets.data.arrays import Array, Arrays, check_size, is_series, step_bytes
+from worldnets.data.formats import hdf5
+from worldnets.data.recording import Recording
+from worldnets.data.writers import Rule
+from worldnets.spaces import Discrete, Schema
+from worldnets.spaces.nesting import space_children
+from worldnets.spaces.specs import Spec
+
+
+class Layout:
+    """Keys of arrays, by the column of a replay that they fill.
+
+    Attributes:
+        obs, actions, extras: By column, such as "obs/image" or "prev_action".
+        rewards: Likewise, with the one column "reward" or none.
+        step_bytes: Of each column as it is stored.
+        obs_space: Of the observations as they are stored.
+    """
+
+    def __init__(
+        self,
+        first: Recording,
+        arrays: Arrays,
+        rule: Rule,
+        obs_space: object,
+        action_space: Schema | None,
+        obs_keys: Sequence[str] | None,
+        overrides: Mapping[str, Spec] | None,
+    ) -> None:
+        self._first, self._first_keys = first, set(arrays)
+        self._is_default = obs_space is None and obs_keys is None
+        self.extras = {key: key for key in arrays if key.startswith("extras/")}
+        self.actions = _find_actions(arrays, rule, action_space)
+        self.rewards = _find_rewards(arrays, rule)
+        keys = self._candidates(arrays, rule) if obs_keys is None else list(obs_keys)
+        if self._is_default and first.spaces:
+            obs_space = _numeric_part(first.spaces[0], arrays)
+        if obs_space is None:
+            keys = self._default_keys(arrays, rule) if obs_keys is None else keys
+            if not keys or not set(keys) <= arrays.keys():
+                raise ValueError(f"expected observations {keys or ''}, found {list(arrays)[:50]}")
+            obs_space = naming.nested({key: _leaf(key, arrays[key]) for key in keys}, naming.OBS)
+        self.obs_space = Schema(obs_space, "obs", overrides=overrides)
+        self.obs = _locate(self.obs_space, naming.OBS, arrays, keys)
+        for key in self.sources.values():
+            _check_series(key, arrays[key])
+        self.step_bytes = {name: step_bytes(arrays[key]) for name, key in self.sources.items()}
+        self._action_forms = {key: _form(arrays[key]) for key in self.actions.values()}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return self.obs | self.actions | self.rewards | self.extras
+
+    def _candidates(self, arrays: Arrays, rule: Rule) -> list[str]:
+        """The arrays that are nothing else, and so may be observations."""
+        taken = {*self.actions.values(), *naming.scalar_keys(arrays).values(), *self.extras}
+        free = (key for key in arrays if key not in taken and not naming.is_reserved(key))
+        return [key for key in free if is_series(arrays[key]) and rule.uses(key)]
+
+    def _default_keys(self, arrays: Arrays, rule: Rule) -> list[str]:
+        keys = self._candidates(arrays, rule)
+        named = [key for key in arrays if naming.root(key) in naming.OBS]
+        if named and not set(named) & set(keys):  # they must not give way to what lies beside
+            _check_series(named[0], arrays[named[0]])
+        is_hdf5 = self._first.file and self._first.file.suffix.lower() in hdf5.SUFFIXES
+        if is_hdf5 and not (named or self.actions or rule.spans):  # it may hold weights, say
+            raise ValueError(
+                "it does not seem to hold episodes, with arrays such as 'observations' and "
+                f"'actions'; found {list(arrays)[:20]}. If it does, pass `obs_keys`"
+            )
+        tasks = ["task_index"] if len(self._first.tasks) > 1 and "task_index" in arrays else []
+        if dotted := [key for key in keys if key.startswith("observation.")]:
+            return [key for key in keys if key in dotted or _is_frames(arrays[key])] + tasks
+        group = [key for key in keys if key in named and key not in naming.OBS[1:]]
+        if not group or rule.beside_obs == "observations":
+            return keys + tasks
+        others = [key for key in keys if key not in group]
+        if rule.beside_obs == "state":
+            others = [key for key in others if _is_frames(arrays[key])]
+        if others:
+            raise ValueError(
+                f"it has {others} beside its observations. Pass obs_keys={group + others} to read "
+                f"them all, or obs_keys={group} to leave them out"
+            )
+        return group
+
+    def length(self, arrays: Arrays, rule: Rule) -> int:
+        """The observations in a recording, once its arrays have been seen to fit the first's."""
+        for key in self.sources.values():
+            if key not in arrays:
+                raise ValueError(f"{key!r} is missing, though {self._first.label} has it")
+            _check_series(key, arrays[key])
+        more = [*_find_rewards(arrays, rule).values(), *_find_actions(arrays, rule, None).values()]
+        more += self._default_keys(arrays, rule) if self._is_default else []
+        if more := [key for key in more if key not in self._first_keys]:
+            raise ValueError(f"it has {more}, which {self._first.label} lacks. Leave one out")
+        for key, form in self._action_forms.items():
+            if _form(arrays[key]) != form:
+                raise ValueError(
+                    f"each {key!r} is {_form(arrays[key])}, but in {self._first.label} it is {form}"
+                )
+        first, *others = (self.obs | self.extras).values()
+        if not (length := arrays[first].shape[0]):
+            raise ValueError("it has no steps; leave it out")
+        for key in others:
+            if arrays[key].shape[0] != length:
+                raise ValueError(
+                    f"{key!r} has {arrays[key].shape[0]} steps, but {first!r} has {length}. If one "
+                    "is not a series, name the observations with `obs_keys`"
+                )
+        return length
+
+
+def _check_series(key: str, array: Array) -> None:
+    if not is_series(array):
+        found = getattr(array, "reason", f"{array.dtype} {array.shape}")
+        raise ValueError(
+            f"{key!r} must be numbers over time, got {found}. Store one array for each key, as "
+            "'obs/<key>', or choose others with `obs_keys`"
+        )
+    check_size(key, array.shape, array.dtype.itemsize)
+
+
+def _is_frames(array: Array) -> bool:
+    return len(array.shape) > 3
+
+
+def _form(array: Array) -> str:
+    return f"{'floats' if array.dtype.kind == 'f' else 'integers'} of shape {array.shape[1:]}"
+
+
+def _find_rewards(arrays: Arrays, rule: Rule) -> dict[str, str]:
+    key = naming.scalar_keys(arrays).get("reward")
+    if key is None or not rule.uses(key):
+        return {}
+    if any(side != 1 for side in arrays[key].shape[1:]):
+        raise ValueError(f"{key!r} must hold one number per step, got {arrays[key].shape}")
+    return {"reward": key}
+
+
+def _find_actions(arrays: Arrays, rule: Rule, space: Schema | None) -> dict[str, str]:
+    keys = naming.action_keys(arrays)
+    own = [key for key in arrays if re.fullmatch(rule.actions, key) and is_series(arrays[key])]
+    if space is None and set(own) > set(keys):
+        return {f"prev_action/{key}": key for key in own}
+    if space is None:
+        return {"prev_action" + key.removeprefix(naming.root(key)): key for key in keys}
+    if not keys and space == Schema(Discrete(1)):
+        return {}
+    return _locate(space, [*naming.ACTION, *map(naming.root, keys[:1])], arrays, keys or own)
+
+
+def _locate(
+    space: Schema, prefixes: Sequence[str], arrays: Arrays, candidates: Sequence[str]
+) -> dict[str, str]:
+    """The array of each leaf, by column. A bare space takes the only candidate that fits it."""
+    sources = {}
+    for key, spec in space.leaves.items():
+        names = [f"{prefix}/{key}" for prefix in prefixes] + [key] if key else list(prefixes)
+        source = next((name for name in names if name in arrays), None)
+        if source is None and not key:
+            fits = [name for name in candidates if arrays[name].shape[1:] == spec.shape]
+            source = fits[0] if len(fits) == 1 else None
+        if source is None:
+            raise ValueError(
+                f"no array holds {space.label(key)}: expected one of {names}, found {list(arrays)}"
+            )
+        sources[space.label(key)] = source
+    return sources
+
+
+def _leaf(key: str, array: Array) -> object:
+    """The array's own spec, or what `Schema` needs to treat it as it would a Gymnasium Box."""
+    _check_series(key, array)
+    low, high = (0, 255) if array.dtype == np.uint8 else (-np.inf, np.inf)
+    box = SimpleNamespace(shape=array.shape[1:], dtype=array.dtype.name, low=low, high=high)
+    return getattr(array, "spec", None) or box
+
+
+def _numeric_part(space: object, arrays: Arrays) -> object:
+    """A declared observation space, less the entries of its dicts that are text."""
+
+    def keep(path: _tree.Path, leaf: object) -> object:
+        array = arrays.get(_tree.key(("observations", *path)))
+        return leaf if not path or (array is not None and is_series(array)) else None
+
+    def prune(_: _tree.Branch, built: _tree.Branch) -> _tree.Branch:
+        if isinstance(built, tuple):
+            return built
+        return {name: part for name, part in built.items() if part is not None}
+
+    return _tree.map_leaves(keep, space, space_children, prune)

@@ -1,0 +1,95 @@
+"""A place that holds named arrays, and the errors that name it."""
+
+import importlib
+import os
+import re
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+from worldnets.data.arrays import Arrays
+
+# What libraries raise on bad bytes.
+UNREADABLE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    ArithmeticError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One or more episodes, as arrays that are valid for as long as `open()` lasts.
+
+    Attributes:
+        label: Its name in messages.
+        file: The file or dataset that holds it, if there is one.
+        writer: A key of `writers.RULES`, if something other than the arrays tells who wrote them.
+        spaces: The observation and action space that it declares.
+        is_episode: Whether it is a group that holds one episode, whatever its flags say.
+        tasks: The text of each value of its `task_index`.
+    """
+
+    label: str
+    file: Path | None
+    open: Callable[[], AbstractContextManager[Arrays]]
+    writer: str | None = None
+    spaces: tuple[object, object] | None = None
+    is_episode: bool = False
+    tasks: Mapping[int, str] = field(default_factory=dict)
+
+
+class BadData(ValueError):
+    """A complaint that already names its place."""
+
+
+@contextmanager
+def blame(place: object, kind: str = "") -> Iterator[None]:
+    """Put `place` in front of any complaint. With a `kind`, say that it is no such thing."""
+    try:
+        yield
+    except BadData:
+        raise
+    except UNREADABLE as error:
+        if isinstance(error, ValueError | TypeError) and not kind:
+            raise BadData(f"{place}: {str(error).rstrip('.')}.") from error
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise BadData(f"{place} is not a readable {kind or 'recording'} ({problem}).") from error
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        needs = f"Reading this data needs {module.partition('.')[0]}"
+        raise ImportError(f"{needs}: pip install 'worldnets[{extra}]'") from None
+
+
+def inside(folder: Path, name: str, landmark: str) -> Path:
+    """The file that a dataset names, which must lie in its `folder`.
+
+    In Hugging Face's cache all files are links into one other folder, which `landmark` shows.
+    """
+    real = os.path.realpath
+    homes = real(folder), os.path.dirname(real(folder / landmark))
+    if not any(map(Path(real(folder / name)).is_relative_to, homes)):
+        raise BadData(f"{folder} names {name!r}, which lies outside it. Move the file into it.")
+    return folder / name
+
+
+def natural_order(name: object) -> str:
+    """A key that sorts "2" before "10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
