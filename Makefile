@@ -6,9 +6,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: gpu-check demo test test-slow test-asan lint docs
 
-# With these settings glibc keeps freed memory, which spares each step its page faults.
 demo: .venv/.examples
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python examples/encode_decode.py
+	$(BIN)/python -m worldnets demo
 
 test: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

@@ -22,8 +22,13 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 
-def _lock(file: IO[bytes], wait: bool) -> None:
-    if sys.platform != "win32":  # which refuses to delete open files anyway
+def lock(file: IO[bytes], wait: bool) -> None:
+    """Hold `file` until it is closed, or this process dies. An OSError if another one does."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+    else:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -35,7 +40,7 @@ def claim(folder: Path, prefix: str, suffix: str) -> tuple[Path, IO[bytes]]:
         path = folder / f"{prefix}{secrets.token_hex(4)}{suffix}"
         file = open(path, "xb+", buffering=0)  # noqa: SIM115 (the caller closes it)
         with suppress(OSError):  # some network file systems have no locks
-            _lock(file, wait=True)
+            lock(file, wait=True)
         if path.exists():
             return path, file
         file.close()  # another process took it for abandoned before it was locked
@@ -60,7 +65,7 @@ def remove_abandoned(paths: Iterable[Path]) -> None:
                 _remove(path)
                 continue
             with open(path, "rb+") as file:
-                _lock(file, wait=False)
+                lock(file, wait=False)
                 _remove(path)
 
 
@@ -97,8 +102,13 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     finally:
         file.close()
         _remove(claimed)
+    flush_folder(target.parent)
+
+
+def flush_folder(folder: Path) -> None:
+    """A rename is durable only once its folder is flushed."""
     try:
-        _flush(target.parent, os.O_RDONLY)  # the rename is durable only once its folder is flushed
+        _flush(folder, os.O_RDONLY)
     except OSError as error:
         if error.errno not in _NO_FOLDER_FLUSH:  # Windows and some mounts cannot flush a folder
             raise

@@ -13,7 +13,8 @@ from worldnets import _tree
 from worldnets._tensors import check_range
 from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
 from worldnets.distributions.discrete import Categorical
-from worldnets.distributions.policy import ClippedGaussian, Policy, per_element
+from worldnets.distributions.events import per_element
+from worldnets.distributions.policy import ClippedGaussian, Policy
 from worldnets.functional import upcast
 from worldnets.init import Scheme
 from worldnets.layers.factories import ModuleType

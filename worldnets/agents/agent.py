@@ -9,7 +9,7 @@ from worldnets.model import Draw, Model
 from worldnets.saveable import Saveable
 from worldnets.spaces import Vector
 from worldnets.states import State
-from worldnets.training.recipe import AgentRecipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 
 class Agent(Saveable, abstract=True):
@@ -46,9 +46,11 @@ class Agent(Saveable, abstract=True):
         """How the agent trains."""
         return self.model.agent_recipe
 
-    def make_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
-        """One optimiser for the model and the rest, with another rate if you give one."""
-        return self.recipe.make_optimizer(self, lr)
+    def make_optimizer(
+        self, lr: float | None = None, recipe: Recipe | None = None
+    ) -> torch.optim.Optimizer:
+        """One optimiser for the model and the rest, with another rate or recipe if you give one."""
+        return (recipe or self.recipe).make_optimizer(self, lr)
 
     @property
     def stored_specs(self) -> dict[str, Vector]:

@@ -120,6 +120,11 @@ class Dataset:
         placeholders = sum(map(self._reader.has_placeholder, self._episodes))
         return self._summary.text(self._specs, lengths, placeholders, self.stride)
 
+    @property
+    def steps(self) -> int:
+        """The time steps of a replay of all episodes."""
+        return sum(map(self._reader.length, self._episodes))
+
     def ranges(self) -> dict[str, Range]:
         """The range of each column, such as "obs/image" or "reward", in at most 32 MiB of it."""
         unfinished = {k: spec for k, spec in self._specs.items() if k in self._layout.sources}

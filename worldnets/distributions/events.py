@@ -2,8 +2,14 @@
 
 from torch import Tensor
 
-from worldnets._tensors import Array
+from worldnets._tensors import Array, constant
+from worldnets.spaces import Vector
 from worldnets.spaces.values import as_tensor
+
+
+def per_element(spec: Vector, values: tuple[float, ...], like: Tensor) -> Tensor:
+    """One number, or one per flat element, as a tensor that broadcasts against `spec.shape`."""
+    return constant(values, like.dtype, like).reshape(spec.shape if len(values) > 1 else ())
 
 
 def sum_event(x: Tensor, event_dims: int) -> Tensor:

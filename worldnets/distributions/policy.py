@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array, constant, violated
+from worldnets._tensors import Array, violated
 from worldnets.distributions.discrete import Categorical
-from worldnets.distributions.events import as_value, sum_event
+from worldnets.distributions.events import as_value, per_element, sum_event
 from worldnets.distributions.gaussian import HALF_LOG_2PI, DiagGaussian
 from worldnets.distributions.regression import Scaling
 from worldnets.spaces import Schema, Vector
 from worldnets.spaces.values import torch_dtype
 
 _IMAGINING = ContextVar("imagining", default=False)
-
-
-def per_element(spec: Vector, values: tuple[float, ...], like: Tensor) -> Tensor:
-    """One number, or one per flat element, as a tensor that broadcasts against `spec.shape`."""
-    return constant(values, like.dtype, like).reshape(spec.shape if len(values) > 1 else ())
 
 
 def _bounds(spec: Vector, like: Tensor) -> tuple[Tensor, Tensor]:

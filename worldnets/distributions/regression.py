@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldnets._tensors import Array
-from worldnets.distributions.events import as_value, sum_event
+from worldnets.distributions.events import as_value, per_element, sum_event
 from worldnets.distributions.gaussian import HALF_LOG_2PI
 from worldnets.functional import (
     symexp,
@@ -17,6 +17,7 @@ from worldnets.functional import (
     two_hot_neighbours,
     upcast,
 )
+from worldnets.spaces import Vector
 
 
 class Scaling(NamedTuple):  # torch.compile cannot trace a dataclass as a default argument
@@ -25,6 +26,10 @@ class Scaling(NamedTuple):  # torch.compile cannot trace a dataclass as a defaul
     dtype: torch.dtype = torch.float32
     high: int | None = None  # set for pixels, which run from 0 to `high`
     symlog: bool = False
+    standard: Vector | None = None  # whose mean and deviation come before symlog
+
+    def _moments(self, spec: Vector, like: Tensor) -> tuple[Tensor, Tensor]:
+        return per_element(spec, spec.mean, like), per_element(spec, spec.std, like)
 
     def encode(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         """Data units to network units, in `dtype`."""
@@ -34,13 +39,20 @@ class Scaling(NamedTuple):  # torch.compile cannot trace a dataclass as a defaul
             return raw.to(torch.promote_types(dtype, torch.float32)).div_(self.high).to(dtype)
         if dtype == torch.float64:
             raw = raw.double()
+        if self.standard is not None:
+            mean, std = self._moments(self.standard, upcast(raw))
+            raw = (raw - mean) / std
         return (symlog(upcast(raw)) if self.symlog else raw).to(dtype)
 
     def decode(self, x: Tensor) -> Tensor:
         """Network units to data units, as floats."""
         if self.high is not None:
             return x * self.high
-        return symexp(x) if self.symlog else x
+        x = symexp(x) if self.symlog else x
+        if self.standard is None:
+            return x
+        mean, std = self._moments(self.standard, x)
+        return mean + std * x
 
     def cast(self, x: Tensor) -> Tensor:
         """Floats in data units to the data's kind of dtype."""

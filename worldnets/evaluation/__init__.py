@@ -1,7 +1,9 @@
 """Does a world model predict? Scores against trivial baselines, and pictures."""
 
+from worldnets.evaluation.diagnosis import diagnose
+from worldnets.evaluation.goals import reach_goals
 from worldnets.evaluation.picture import Picture
 from worldnets.evaluation.report import Report, what_if
 from worldnets.evaluation.scores import evaluate
 
-__all__ = ["Picture", "Report", "evaluate", "what_if"]
+__all__ = ["Picture", "Report", "diagnose", "evaluate", "reach_goals", "what_if"]

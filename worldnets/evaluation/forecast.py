@@ -36,8 +36,11 @@ class Forecast(NamedTuple):
 @torch.no_grad()
 def forecast(
     model: Model, batch: Batch, context: int, plans: Iterable[object]
-) -> dict[str, Forecast]:
-    """By the names of `out.losses`. Each plan is the actions `(B, H, ...)` after the context."""
+) -> tuple[dict[str, Forecast], list[Tensor]]:
+    """By the names of `out.losses`; and the features, inferred and then under each plan.
+
+    Each plan is the actions `(B, H, ...)` after the context.
+    """
     space, (device, _) = model.obs_space, model.placement
     steps, (_, length) = model.read_steps(batch["obs"], batch["prev_action"], batch["is_first"])
     with evaluating(model):
@@ -47,10 +50,11 @@ def forecast(
             later = select(steps, slice(None), slice(context, None))
             seen.append(model.observe(*later, start.last, sample=False))
         features = torch.cat([part.features for part in seen], 1)
-        inferred, dreams = _read(model, features), []
+        inferred, dreams, all_features = _read(model, features), [], [features]
         for plan in plans:
             actions = model.action_space.unflatten(model.action_space.tensors(plan, device)[0])
             ahead = model.imagine(start.last, actions, sample=False)
+            all_features.append(ahead.features)
             dreams.append(_read(model, ahead.features))
             if ahead.reward is not None:
                 dreams[-1]["reward"] = ahead.reward
@@ -65,7 +69,7 @@ def forecast(
     return {
         name: Forecast(*truth[name], values, [each[name] for each in dreams])
         for name, values in inferred.items()
-    }
+    }, all_features
 
 
 def _next_rewards(model: Model, steps: tuple[object, object, Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Curves over time: the values of a key that is no image, and errors against the horizon."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -115,3 +115,21 @@ def errors(by_key: Mapping[str, Mapping[str, Tensor]], title: str, caption: str)
     for axes in page.axes.flat[len(by_key) :]:
         axes.set_visible(False)
     return Picture(page.draw(kind.replace("_", " ") for kind in _ERROR_STYLES))
+
+
+def history(
+    series: Mapping[str, Sequence[tuple[int, float]]], title: str, caption: str, unit: str
+) -> Picture:
+    """A panel for each metric, with its values against the steps of training."""
+    columns = min(max(len(series), 1), 3)
+    page = _Page(max(-(-len(series) // columns), 1), columns, 2.6, title, caption)
+    for axes, (name, points) in zip(page.axes.flat, series.items(), strict=False):
+        steps, values = np.reshape(points, (-1, 2)).T
+        axes.plot(steps, values, ".-", color=ORANGE, lw=0.8, ms=4)
+        is_wide = len(values) and 0 < 30 * values.min() < values.max() and "loss" in name
+        axes.set(xlabel=unit, yscale="log" if is_wide else "linear")
+        axes.set_title(name, loc="left", size=11, parse_math=False)
+    for axes in page.axes.flat[len(series) :]:
+        axes.set_visible(False)
+    page.canvas.draw()
+    return Picture(page.pixels())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from worldnets.evaluation.embedding import Embedding
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.layers.base import unwrap
@@ -15,7 +16,7 @@ from worldnets.model import Model
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
 
-_USES_ACTIONS = 1.1  # the least factor by which shuffled actions must raise the error
+USES_ACTIONS = 1.1  # the least factor by which shuffled actions must raise the error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +30,18 @@ class Report:
     horizon: int
     windows: int
     _shown: dict[str, Forecast]
+    embedding: Embedding | None = None
+    """Its spread, its rank and what a probe finds in it, if it was probed."""
+
+    def means(self, key: str) -> dict[str, float]:
+        """The five errors of `key`, averaged over the steps."""
+        return {kind: float(errors.mean()) for kind, errors in self.errors[key].items()}
+
+    def ratio(self, key: str) -> float:
+        """The prediction's error over the better trivial baseline's. Below 1 beats both."""
+        mean = self.means(key)
+        baseline = min(mean["last_value"], mean["mean_value"])
+        return mean["prediction"] / baseline if baseline else math.inf
 
     def draw(
         self, key: str | None = None, *, animated: bool = False, title: str | None = None
@@ -45,7 +58,7 @@ class Report:
         seen = {"Truth": truth.float(), "Reconstruction": reconstruction.float()}
         dreamt = {"Dream": _after(reconstruction, dream, self.context)}
         caption = f"The dream {self._verdict(key)}."
-        return _draw(Scene(spec, seen, dreamt, self.context, title or key, caption), animated)
+        return draw_scene(Scene(spec, seen, dreamt, self.context, title or key, caption), animated)
 
     def plot(self) -> Picture:
         """Every key's errors against the horizon."""
@@ -59,19 +72,16 @@ class Report:
         return f"{self.windows} windows: {self.context} steps seen, then {self.horizon} predicted."
 
     def _verdict(self, key: str) -> str:
-        mean = {kind: float(errors.mean()) for kind, errors in self.errors[key].items()}
+        mean, ratio = self.means(key), self.ratio(key)
         error, shuffled = mean["prediction"], mean["shuffled_actions"]
-        baseline = min(mean["last_value"], mean["mean_value"])
         if not math.isfinite(error):
             return "is not finite"
-        if not baseline:
+        if not math.isfinite(ratio):
             return "cannot beat the baselines, since the value never changes"
-        quality = "beats both baselines" if error < baseline else "does not beat both baselines"
-        actions = "uses the actions" if shuffled > _USES_ACTIONS * error else "ignores the actions"
+        quality = "beats both baselines" if ratio < 1 else "does not beat both baselines"
+        actions = "uses the actions" if shuffled > USES_ACTIONS * error else "ignores the actions"
         factor = f" (shuffled: {shuffled / error:.2f} times the error)" if error else ""
-        return (
-            f"{quality} ({error / baseline:.2f} of the better one's error), and {actions}{factor}"
-        )
+        return f"{quality} ({ratio:.2f} of the better one's error), and {actions}{factor}"
 
     def __repr__(self) -> str:
         rows = [["", *(kind.replace("_", " ") for kind in next(iter(self.errors.values())))]]
@@ -81,6 +91,7 @@ class Report:
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
         verdicts = [f"{_printable(name)} {self._verdict(name)}." for name in self.errors]
+        verdicts += [] if self.embedding is None else [str(self.embedding)]
         return "\n".join([f"Mean squared error on {self._method()}", *table, *verdicts])
 
 
@@ -105,13 +116,13 @@ def what_if(
     leads = {label: model.action_space.tensors(plan)[1] for label, plan in plans.items()}
     if len(set(leads.values())) != 1:
         raise ValueError(f"`plans` must hold actions (B, H, ...) of one shape; got {leads}.")
-    results = forecast(model, start, context, plans.values())
+    results, _ = forecast(model, start, context, plans.values())
     key = _choose(results, key)
     spec, _, reconstruction, dreams = results[key].first(4)
     pairs = zip(plans, dreams, strict=True)
     dreamt = {label: _after(reconstruction, dream, context) for label, dream in pairs}
     caption = "The same start under different actions."
-    return _draw(Scene(spec, {}, dreamt, context, title or key, caption), animated)
+    return draw_scene(Scene(spec, {}, dreamt, context, title or key, caption), animated)
 
 
 def _choose(results: Mapping[str, Forecast], key: str | None) -> str:
@@ -135,7 +146,8 @@ def _require_extra() -> None:
         raise ImportError("Pictures need an extra: pip install 'worldnets[pictures]'.")
 
 
-def _draw(scene: Scene, animated: bool) -> Picture:
+def draw_scene(scene: Scene, animated: bool) -> Picture:
+    """Frames for an image, and else curves."""
     _require_extra()
     from worldnets.evaluation import plots, strips
 

@@ -2,21 +2,23 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from worldnets.evaluation.embedding import narrowed, survey
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.report import Report
 from worldnets.layers.base import as_size, unwrap
 from worldnets.model import Model
 from worldnets.observations import keys
 from worldnets.replay import SequenceReplay
-from worldnets.spaces import Discrete, Image
+from worldnets.spaces import Discrete, Image, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
-from worldnets.states import select
+from worldnets.states import map_tensors, select
 
 _BATCH_VALUES, _BATCH_ROWS = 2**22, 2**12  # a batch holds at most so many of each, or one window
 _MEAN_VALUES = 2**28  # of a larger column, a random share of the rows gives the mean
@@ -30,6 +32,8 @@ def evaluate(
     horizon: int = 15,
     windows: int = 256,
     seed: int = 0,
+    *,
+    probe: bool | None = None,
 ) -> Report:
     """Score what `model` predicts from actions alone. Use a replay of held-out episodes.
 
@@ -42,6 +46,8 @@ def evaluate(
         context, horizon: Steps seen, and steps predicted.
         windows: How many are drawn, with replacement.
         seed: Of the draws.
+        probe: Also measure the embedding, and how well a linear map recovers each vector of the
+            replay from the features. By default, for a model that no decoder shapes.
 
     Returns:
         A `Report`: print it, read its `errors`, or draw it.
@@ -60,11 +66,27 @@ def evaluate(
     sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.zeros(())))
     means: dict[str, Tensor] = {}
     shown: dict[str, Forecast] = {}
+    probed: list[tuple[Any, ...]] = []
     for done in range(0, windows, batch_size):
         # One window more than is scored, so that each can borrow the actions of the next.
         count = min(batch_size, windows - done) + 1
         drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
-        for name, result in _forecast_twice(model, drawn, context).items():
+        results, (seen, imagined, _) = _forecast_twice(model, drawn, context)
+        if not model.reconstructs if probe is None else probe:
+            leaves = replay.obs_space.flatten(drawn["obs"])
+            vectors = {
+                replay.obs_space.label(k): x[:-1]
+                for k, x in leaves.items()
+                if isinstance(replay.obs_space.leaves[k], Vector)
+            }
+            probed.append(
+                (
+                    drawn["index"][:-1, 0],
+                    *map(narrowed, (model.latent(seen), seen, imagined)),
+                    vectors,
+                )
+            )
+        for name, result in results.items():
             if not done:
                 if name == "dynamics":  # latents are in no replay
                     means[name] = result.truth.mean((0, 1))
@@ -80,10 +102,16 @@ def evaluate(
         name: {kind: (total / windows).float() for kind, total in totals.items()}
         for name, totals in sums.items()
     }
-    return Report(means_by_kind, context, horizon, windows, shown)
+    embedding = None
+    if probed:
+        times, *parts = map_tensors(lambda *xs: torch.cat(xs), *probed)
+        embedding = survey(*select(parts, times.argsort()))
+    return Report(means_by_kind, context, horizon, windows, shown, embedding)
 
 
-def _forecast_twice(model: Model, drawn: Batch, context: int) -> dict[str, Forecast]:
+def _forecast_twice(
+    model: Model, drawn: Batch, context: int
+) -> tuple[dict[str, Forecast], list[Tensor]]:
     """All windows but the last, under their own actions and under the next window's."""
     own, borrowed, ahead = slice(-1), slice(1, None), slice(context, None)
     plans = [select(drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 import safetensors.torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from worldnets._files import PathLike, atomic_path, user_path
 from worldnets._version import __version__
-from worldnets.io import blueprint, pickles
+from worldnets.io import blueprint, folders, pickles
 from worldnets.layers.base import COMPILED, Module, Upgrading, unwrap
 from worldnets.saveable import Description, Saveable, rebuild, upgraded
 from worldnets.spaces.values import Device
@@ -222,7 +223,7 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     """What `save` wrote, on `device`, in its saved dtype.
 
     Nothing in the file is run. A cut, foreign or newer file is a ValueError that names it. It also
-    opens a whole model, or a dict of them, that an earlier release pickled.
+    opens a run's folder, and a whole model, or a dict of them, that an earlier release pickled.
 
     Args:
         into: A model built as the saved one was, for one with parts of your own. It is filled and
@@ -236,6 +237,8 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     16
     """
     target = None if into is None else _saved_kind(into, "wn.load(path, into=model)")
+    if user_path(path).is_dir():
+        return _newest(user_path(path), device, into)
     if pickles.is_pickle(user_path(path)):
         found = pickles.read(user_path(path))
         restored = {k: _restore(*saved, path, target, device) for k, saved in found.items()}
@@ -251,3 +254,33 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
             "open with wn.load_dreamerv3."
         ) from None
     return model if into is None else into
+
+
+def _newest(folder: Path, device: Device, into: Any) -> Any:
+    while found := folders.saves(folder):
+        try:
+            path = found[-1] / folders.WEIGHTS
+            return load(path, device) if into is None else load(path, into=into)
+        except FileNotFoundError:
+            if folders.saves(folder) == found:  # or else the run has just replaced it
+                raise
+    if into is None and (folder / folders.OLD_CHECKPOINT).exists():
+        return folders.OLD_READERS[0](folder).to(device)
+    raise IsADirectoryError(f"{folder} is a folder, and holds no save of a run. Name a file in it.")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether its start or its name says that `load` is the way to open it."""
+    with open(path, "rb") as file:
+        return file.read(9)[8:] == b"{" or path.suffix in (".safetensors", ".pt", ".pth", ".pkl")
+
+
+def describe_file(path: Path) -> Description | None:
+    """A checkpoint's description, or None for a pickle."""
+    if pickles.is_pickle(path):
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            return upgraded(_description(file, path))
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut short, or not a file from wn.save ({error}).") from None

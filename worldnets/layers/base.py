@@ -102,9 +102,11 @@ def frozen_parts(module: nn.Module) -> list[nn.Module]:
     return [module] if learning and module.training else []
 
 
-def keeping_random_state(model: nn.Module) -> AbstractContextManager[None]:
-    """After the block, the generators that `model` draws from are as they were before it."""
-    return torch.random.fork_rng({x.device for x in model.parameters() if x.is_cuda})
+def keeping_random_state(*models: nn.Module) -> AbstractContextManager[None]:
+    """After the block, the generators that `models` draw from are as they were before it."""
+    return torch.random.fork_rng(
+        {x.device for model in models for x in model.parameters() if x.is_cuda}
+    )
 
 
 def example_inputs(model: nn.Module) -> tuple[object, ...]:

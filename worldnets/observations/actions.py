@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from worldnets._tensors import constant
-from worldnets.distributions.policy import clip_to, per_element
+from worldnets.distributions.events import per_element
+from worldnets.distributions.policy import clip_to
 from worldnets.observations import keys
 from worldnets.spaces import Discrete, Image, Schema, Vector
 from worldnets.spaces.specs import Spec

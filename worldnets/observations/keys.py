@@ -19,7 +19,9 @@ def scaling(spec: Image | Vector, symlog: bool) -> Scaling:
     if isinstance(spec, Image) and spec.dtype == "uint8":
         return Scaling(torch.uint8, high=spec.high)
     wanted = symlog if spec.symlog is None else spec.symlog
-    return Scaling(torch_dtype(spec), symlog=wanted and spec.dtype != "bool")
+    is_standardized = isinstance(spec, Vector) and (spec.mean, spec.std) != ((0.0,), (1.0,))
+    standard = spec if isinstance(spec, Vector) and is_standardized else None
+    return Scaling(torch_dtype(spec), symlog=wanted and spec.dtype != "bool", standard=standard)
 
 
 def is_unit_range(spec: Image) -> bool:
@@ -62,7 +64,7 @@ def flat_code(spec: Spec, value: Tensor, dtype: torch.dtype, label: str, symlog:
     """`(*B, *spec.shape)` to what an MLP reads: one-hot codes, or scaled values."""
     if isinstance(spec, Discrete):
         return one_hot_code(spec, value, dtype, label)
-    return scaling(spec, symlog).encode(flatten_event(spec, value), dtype)
+    return flatten_event(spec, scaling(spec, symlog).encode(value, dtype))
 
 
 def categorical(spec: Discrete, logits: Tensor, mask: Tensor | None = None) -> Categorical:

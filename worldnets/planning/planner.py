@@ -56,8 +56,8 @@ class Planner:
     hard_ends: bool = False
     """End a plan where termination is likelier than not, in place of weighing by its chance."""
     published: bool = False
-    """Leave out two additions that keep a short search from stalling: the current mean is always a
-    candidate, and a deviation at most halves in each iteration."""
+    """Search as the papers do. Otherwise the current mean is always a candidate, a deviation at most
+    halves in each iteration, unbounded actions stay near 0, and a goal counts on every step."""
 
     _std_range: ClassVar[tuple[float, float]]  # the deviation starts at its upper end
 
@@ -178,7 +178,8 @@ class Planner:
         """`(*B, N, H, A)`. A choice's entries are log-frequencies plus Gumbel noise."""
         count = self.candidates - self._proposals - (0 if self.published else 1)
         mean = mean.unsqueeze(-3).expand(*mean.shape[:-2], count, *mean.shape[-2:])
-        normal = (mean + std.unsqueeze(-3) * noise_like(torch.randn, mean, generator)).clamp(-1, 1)
+        normal = mean + std.unsqueeze(-3) * noise_like(torch.randn, mean, generator)
+        normal = normal if self.published else normal.clamp(-1, 1)  # decoding clips to any bounds
         gumbel = -(-noise_like(torch.rand, mean, generator).clamp(min=1e-20).log()).log()
         return torch.where(is_choice, mean.clamp(min=1e-20).log() + gumbel, normal)
 
@@ -225,6 +226,8 @@ class Planner:
         if self.cost is not None:
             cost = self.cost(ahead if ahead.states is None else ahead.states, actions)
             rewards = -_checked(cost, tuple(ahead.features.shape[:-1]), "cost", "step")
+        elif goal is not None and self.published:
+            return _ranked(-model.goal_cost(ahead.features[..., -1:, :], goal)[..., 0])
         elif goal is not None:
             rewards = -model.goal_cost(ahead.features, goal)
         elif ahead.reward is None:
@@ -243,7 +246,7 @@ class Planner:
             scores = scores + reach[..., -1] * _checked(
                 value, tuple(scores.shape), "critic", "plan"
             )
-        return torch.where(scores.isfinite(), scores, -math.inf)
+        return _ranked(scores)
 
     def _rates(self, rewards: Tensor, alive: Tensor | None) -> Tensor:
         """What each step leaves of the future. With a critic, that is the discount of its values."""
@@ -251,6 +254,10 @@ class Planner:
         if self.discount is None and self.critic is not None:
             rate = self.model.discount / (1 if alive is None else self.model.learnt_discount)
         return torch.full_like(rewards, rate) if alive is None else rate * alive
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    return torch.where(scores.isfinite(), scores, -math.inf)
 
 
 def _checked(x: object, lead: Lead, name: str, unit: str) -> Tensor:

@@ -33,6 +33,8 @@ def _without_absent(whole: _tree.Branch, built: _tree.Branch) -> _tree.Branch:
 def _spec_to_json(spec: Spec) -> dict[str, object]:
     fields = dataclasses.asdict(spec)
     if isinstance(spec, Vector):
+        if (spec.mean, spec.std) == ((0.0,), (1.0,)):
+            del fields["mean"], fields["std"]
         for bound in ("low", "high"):
             fields[bound] = [x if x - x == 0 else str(x) for x in fields[bound]]
     lists = {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}

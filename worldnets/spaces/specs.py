@@ -2,7 +2,7 @@
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -159,6 +159,7 @@ class Vector:
         dtype: DType float or integer type.
         low, high: Bounds, as one number or one per element. They matter for actions only.
         symlog: Whether observed values go through symlog. None follows the model.
+        mean, std: Observed values are first standardised by these. Equality ignores them.
     """
 
     shape: tuple[int, ...]
@@ -166,6 +167,8 @@ class Vector:
     low: tuple[float, ...]
     high: tuple[float, ...]
     symlog: bool | None
+    mean: tuple[float, ...] = field(default=(0.0,), compare=False, repr=False)
+    std: tuple[float, ...] = field(default=(1.0,), compare=False, repr=False)
 
     def __init__(
         self,
@@ -175,6 +178,8 @@ class Vector:
         low: npt.ArrayLike = -math.inf,
         high: npt.ArrayLike = math.inf,
         symlog: bool | None = None,
+        mean: npt.ArrayLike = 0.0,
+        std: npt.ArrayLike = 1.0,
     ) -> None:
         shape, dtype = _shape(shape), _dtype(dtype, "iuf", "a float or integer")
         low = _per_element(np.asarray(low, float), shape, "low")
@@ -182,6 +187,15 @@ class Vector:
         if not np.less_equal(low, high).all():
             raise ValueError(f"`low` must not exceed `high`; got {low} and {high}.")
         _assign(self, shape=shape, dtype=dtype, low=low, high=high, symlog=_choice(symlog))
+        mean, std = (_per_element(np.asarray(x, float), shape, "mean and std") for x in (mean, std))
+        if not (np.isfinite((*mean, *std)).all() and min(std) > 0):
+            raise ValueError(f"`mean` must be finite, and `std` positive; got {mean} and {std}.")
+        _assign(self, mean=mean, std=std)
+
+    def standardized(self, mean: npt.ArrayLike, std: npt.ArrayLike) -> "Vector":
+        """The same spec, with these statistics."""
+        bounds = {"low": self.low, "high": self.high}
+        return Vector(self.shape, self.dtype, **bounds, symlog=self.symlog, mean=mean, std=std)
 
     @property
     def width(self) -> int:

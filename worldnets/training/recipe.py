@@ -72,3 +72,11 @@ class AgentRecipe(Recipe):
     """Replay each new step soon."""
     frame_stack: int = 1
     """How many rendered frames make an observation, for a model without memory."""
+
+    def updates_due(self, steps: int) -> float:
+        """How many updates there should have been after so many decisions."""
+        first = max(self.batch_size, self.envs) * self.length  # enough to draw a batch from
+        if steps < max(first, self.random_steps):
+            return 0
+        counted = steps if self.random_steps else steps - first
+        return counted * self.train_ratio / (self.batch_size * self.length)

@@ -17,7 +17,7 @@ from worldnets.models.tdmpc2.networks import PolicyPrior, initialize
 from worldnets.observations.actions import decode_actions
 from worldnets.planning import MPPI
 from worldnets.spaces.batch import Batch
-from worldnets.training import Adam, polyak_update
+from worldnets.training import Adam, Recipe, polyak_update
 from worldnets.training.joined import joined
 
 
@@ -187,9 +187,10 @@ class TDMPC2(Agent):
         self.target_q.eval()
         return self
 
-    def make_optimizer(self, lr: float | None = None) -> Adam:
+    def make_optimizer(self, lr: float | None = None, recipe: Recipe | None = None) -> Adam:
         """The authors' two optimisers as one: a slower encoder, and a policy clipped apart."""
-        lr, named = self.recipe.lr if lr is None else lr, dict(self.named_parameters())
+        recipe = recipe or self.recipe
+        lr, named = recipe.lr if lr is None else lr, dict(self.named_parameters())
         encoder, policy = (
             [named.pop(name) for name in list(named) if name.startswith(prefix)]
             for prefix in ("model.encoder.", "policy.")
@@ -199,7 +200,7 @@ class TDMPC2(Agent):
             {"params": encoder, "lr": 0.3 * lr},
             {"params": policy, "eps": 1e-5, "clip_set": "policy"},
         ]
-        return Adam(groups, lr, clip=self.recipe.clip)
+        return Adam(groups, lr, clip=recipe.clip)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, self.model.config.horizon + 1),)

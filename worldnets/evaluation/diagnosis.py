@@ -1,0 +1,91 @@
+"""What an evaluation says about a model, in plain words, and what to try."""
+
+import math
+from typing import NamedTuple
+
+from worldnets.evaluation.report import USES_ACTIONS, Report
+
+_CLEARLY = 0.9  # an error below this fraction of the baseline's is more than noise
+
+
+class Finding(NamedTuple):
+    """Its `kind` is "predicts", "loses", "constant", "not finite", "only reconstructs", "overfits",
+    "ignores actions" or "collapsed"."""
+
+    kind: str
+    key: str | None
+    text: str
+
+
+def diagnose(
+    held_out: Report, trained_on: Report | None = None, has_actions: bool = True
+) -> list[Finding]:
+    """The findings for each key, and then those about the whole model.
+
+    Args:
+        held_out: From `wn.evaluate`, on episodes that the model never saw.
+        trained_on: The same on its training episodes, to tell whether it overfits.
+        has_actions: False for data without actions.
+    """
+    findings = [x for key in held_out.errors for x in _of_key(key, held_out, trained_on)]
+    gains = [
+        errors["shuffled_actions"] / errors["prediction"]
+        for errors in map(held_out.means, held_out.errors)
+        if errors["prediction"] > 0
+    ]
+    if has_actions and gains and max(gains) <= USES_ACTIONS:
+        text = (
+            f"The model ignores the actions: with those of other episodes its error is {max(gains):.2f} "
+            "times as large. Check the data's alignment. If actions follow from what is seen, as an "
+            "expert's do, add random play; if each does little, keep every n-th frame (--stride); or "
+            "train longer."
+        )
+        findings.append(Finding("ignores actions", None, text))
+    if (embedding := held_out.embedding) is not None and embedding.has_collapsed:
+        text = (
+            f"The embedding has collapsed: its spread is only {embedding.spread:.2g}, so it is easy to "
+            "predict and tells nothing. Give more weight to the loss that spreads it, such as "
+            "sigreg_weight, or use a larger batch or a lower rate."
+        )
+        findings.append(Finding("collapsed", None, text))
+    return findings
+
+
+def _of_key(key: str, held_out: Report, trained_on: Report | None) -> list[Finding]:
+    errors, ratio = held_out.means(key), held_out.ratio(key)
+    name = "the embedding" if key == "dynamics" else repr(key)
+    if not math.isfinite(errors["prediction"]):
+        return [
+            Finding(
+                "not finite", key, f"The prediction of {name} is not finite. Lower the rate (--lr)."
+            )
+        ]
+    if not math.isfinite(ratio):
+        return [
+            Finding(
+                "constant",
+                key,
+                f"A baseline is exact for {name}, which never changes. Leave it out (--keys).",
+            )
+        ]
+    against = f"on {name}: its error is {ratio:.2f} times the better one's"
+    if ratio < 1:
+        findings = [Finding("predicts", key, f"The model beats both trivial baselines {against}.")]
+    else:
+        text = f"The model does not beat both trivial baselines {against}. Train longer (--updates), or try a larger --size."
+        findings = [Finding("loses", key, text)]
+    seen = errors["reconstruction"] * ratio / max(errors["prediction"], 1e-300)
+    if key.startswith("obs") and ratio > _CLEARLY and seen < 0.5:
+        text = (
+            f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it. Train "
+            "longer or on longer windows (--length). If the data does not tell what happens next, add "
+            "the keys that do, or predict fewer steps (--horizon)."
+        )
+        findings.append(Finding("only reconstructs", key, text))
+    if trained_on is not None and ratio > max(1.5 * (own := trained_on.ratio(key)), own + 0.15):
+        text = (
+            f"It overfits {name}: that ratio is {own:.2f} on its training episodes. Record more "
+            "episodes, or train for fewer updates."
+        )
+        findings.append(Finding("overfits", key, text))
+    return findings

@@ -1,0 +1,107 @@
+"""What an embedding holds. Its prediction error alone says little, since collapse lowers that."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_WIDEST = 512  # wider features go through a random projection
+_RIDGES = 1e-6, 1e-4, 1e-2, 1.0
+
+
+class Embedding(NamedTuple):
+    """Of the features that a model inferred on held-out steps."""
+
+    spread: float
+    """The root of the mean variance of its dimensions."""
+    magnitude: float
+    """The root of its mean square."""
+    rank: float
+    """Its effective rank: the exponential of the entropy of its singular values."""
+    probes: dict[str, dict[str, float]]
+    """For each vector in the data, the fraction of its variance that a linear map misses: from
+    the inferred features, as "reconstruction", and from the imagined ones, as "prediction"."""
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether all observations look nearly alike."""
+        return self.spread < max(0.02 * self.magnitude, 1e-3)
+
+    def __str__(self) -> str:
+        lines = [
+            f"The embedding has a spread of {self.spread:.3g} and an effective rank of {self.rank:.1f}."
+        ]
+        lines += [
+            f"A linear probe misses {errors['reconstruction']:.1%} of the variance of {name!r}, "
+            f"and {errors['prediction']:.1%} from predictions."
+            for name, errors in self.probes.items()
+        ]
+        return "\n".join(lines)
+
+
+def narrowed(features: Tensor) -> Tensor:
+    """`(*B, F)` on the CPU, at most `_WIDEST` wide, and with about the same mean square."""
+    x, width = features.float().cpu(), features.shape[-1]
+    if width <= _WIDEST:
+        return x
+    generator = torch.Generator().manual_seed(0)
+    signs = 2 * torch.randint(2, (width,), generator=generator) - 1
+    buckets = torch.randperm(width, generator=generator) % _WIDEST
+    sums = x.new_zeros(*x.shape[:-1], _WIDEST).index_add_(-1, buckets, x * signs)
+    return sums * (_WIDEST / width) ** 0.5
+
+
+def survey(
+    latents: Tensor, seen: Tensor, imagined: Tensor, vectors: Mapping[str, Tensor]
+) -> Embedding:
+    """From `(W, T, ...)` windows in the order of time; `imagined` stands for their last steps.
+
+    A probe is fitted to the first half of the windows, and tested on the second.
+    """
+    rows = latents.flatten(0, 1).double().nan_to_num()
+    singular = torch.linalg.svdvals(rows - rows.mean(0))
+    shares = singular / singular.sum().clamp(min=1e-300)
+    rank = float(torch.special.entr(shares).sum().exp())
+    half, ahead, probes = len(seen) // 2, slice(-imagined.shape[1], None), {}
+    for name, values in vectors.items():
+        values = values.reshape(*values.shape[:2], -1).double()
+        deviation = values.flatten(0, 1).std(0)
+        if half < 4 or not deviation.any():
+            continue
+        truth = values[..., deviation > 0] / deviation[deviation > 0]
+        guess = _ridge(seen[:half], truth[:half])
+        pairs = {"reconstruction": seen[half:, ahead], "prediction": imagined[half:]}
+        probes[name] = {
+            k: float((guess(x) - truth[half:, ahead]).square().mean()) for k, x in pairs.items()
+        }
+    spread, magnitude = rows.var(0, correction=0).mean().sqrt(), rows.square().mean().sqrt()
+    return Embedding(float(spread), float(magnitude), rank, probes)
+
+
+class _Linear(NamedTuple):
+    centre: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x.double() - self.centre) @ self.weight + self.bias
+
+
+def _ridge(x: Tensor, y: Tensor) -> _Linear:
+    """The last quarter of the windows chooses the penalty."""
+
+    def solve(windows: slice, penalty: float) -> _Linear:
+        inputs, targets = (z[windows].flatten(0, 1).double().nan_to_num() for z in (x, y))
+        centred = inputs - inputs.mean(0)
+        gram = centred.T @ centred
+        ridge = (penalty * gram.diagonal().mean() + 1e-12) * torch.eye(len(gram))
+        return _Linear(
+            inputs.mean(0), torch.linalg.solve(gram + ridge, centred.T @ targets), targets.mean(0)
+        )
+
+    cut = 3 * len(x) // 4
+    best = min(
+        _RIDGES, key=lambda k: float((solve(slice(cut), k)(x[cut:]) - y[cut:]).square().mean())
+    )
+    return solve(slice(None), best)

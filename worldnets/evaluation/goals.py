@@ -1,0 +1,138 @@
+"""Whether a planner reaches goals that are given as observations."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldnets.evaluation.picture import Picture, Scene
+from worldnets.evaluation.report import draw_scene
+from worldnets.layers.base import as_size
+from worldnets.planning import Controller
+from worldnets.spaces import Image, Schema
+from worldnets.spaces.values import as_tensor
+from worldnets.states import stack
+
+Info = dict[str, Any]
+_SHOWN, _ATTEMPTS = 4, 100
+
+
+@dataclass(frozen=True, repr=False)
+class GoalReport:
+    """What `reach_goals` returns."""
+
+    success: float
+    """The fraction of goals that the planner reached."""
+    random_success: float
+    """That of random play, from the same starts and in as many steps."""
+    goals: int
+    _scene: Scene
+
+    def draw(self) -> Picture:
+        """A GIF of the first few attempts, beside their goals."""
+        return draw_scene(self._scene, animated=True)
+
+    def __repr__(self) -> str:
+        return f"Of {self.goals} goals, planning reaches {self.success:.0%} and random play {self.random_success:.0%}."
+
+
+def reach_goals(
+    controller: Controller,
+    make_env: Callable[[], Any],
+    reached: Callable[[Info, Info], bool],
+    *,
+    goals: int = 50,
+    distance: int = 25,
+    budget: int = 50,
+    hold: int = 5,
+    seed: int = 0,
+) -> GoalReport:
+    """Plan toward the observations that fresh episodes of random play arrive at, from their starts.
+
+    Args:
+        controller: Around the planner.
+        make_env: Gives a Gymnasium environment, whose `reset(seed=)` repeats its start.
+        reached: From a step's `info` and the goal's, whether it has arrived. A goal that counts as
+            reached at the start is replaced.
+        goals: How many. They are planned for as one batch.
+        distance: The steps of random play that lead to a goal.
+        budget: The steps allowed to reach it.
+        hold: Random play repeats each action so many times.
+        seed: Of the episodes and the search.
+    """
+    envs = [make_env() for _ in range(as_size(goals, "goals"))]
+    seeds, space = (
+        itertools.count(2**30 + seed * goals * _ATTEMPTS),
+        controller.planner.model.obs_space,
+    )
+    tasks = [_find_goal(env, seeds, as_size(distance, "distance"), hold, reached) for env in envs]
+    wanted = _joined(space, [obs for _, obs, _ in tasks])
+    generator = torch.Generator(controller.planner.model.placement[0]).manual_seed(seed)
+    played = Schema(envs[0].action_space, "action", images=False)
+
+    def planned(obs: object, step: int) -> list[object]:
+        actions = played.flatten(controller(obs, [step == 0] * goals, wanted, generator=generator))
+        return [
+            played.unflatten({k: x[i].cpu().numpy() for k, x in actions.items()})
+            for i in range(goals)
+        ]
+
+    players = [random_actions(env, hold, next(seeds)) for env in envs]
+    policies = {"Planning": planned, "Random play": lambda obs, step: list(map(next, players))}
+    key = max(space.leaves, key=lambda name: isinstance(space.leaves[name], Image))
+    rates, frames = [], {}
+    for label, policy in policies.items():
+        observations = [
+            env.reset(seed=start)[0] for env, (start, _, _) in zip(envs, tasks, strict=True)
+        ]
+        success, is_over, shown = np.zeros(goals, bool), np.zeros(goals, bool), []
+        for step in range(as_size(budget, "budget")):
+            actions = policy(_joined(space, observations), step)
+            for i in np.flatnonzero(~is_over):
+                observations[i], _, terminated, truncated, info = envs[i].step(actions[i])
+                success[i] = reached(info, tasks[i][2])
+                is_over[i] = success[i] or terminated or truncated
+            shown.append(space.flatten(_joined(space, observations[:_SHOWN]))[key])
+        rates.append(float(success.mean()))
+        frames[label] = torch.stack(shown, 1).float()
+    for env in envs:
+        env.close()
+    target = space.flatten(wanted)[key][:_SHOWN, None].float().expand_as(frames["Planning"])
+    caption = f"Planning reaches {rates[0]:.0%} of {goals} goals, and random play {rates[1]:.0%}."
+    scene = Scene(
+        space.leaves[key], {"Goal": target, **frames}, {}, budget, "Reaching goals", caption
+    )
+    return GoalReport(rates[0], rates[1], goals, scene)
+
+
+def random_actions(env: Any, hold: int, seed: int) -> Iterator[object]:
+    """Draws from the environment's action space, each `hold` times."""
+    env.action_space.seed(seed)
+    while True:
+        yield from [env.action_space.sample()] * as_size(hold, "hold")
+
+
+def _find_goal(
+    env: Any, seeds: Iterator[int], distance: int, hold: int, reached: Callable[[Info, Info], bool]
+) -> tuple[int, object, Info]:
+    """The seed of the start, and the goal's observation and info."""
+    for seed in itertools.islice(seeds, _ATTEMPTS):
+        _, start = env.reset(seed=seed)
+        for action in itertools.islice(random_actions(env, hold, seed), distance):
+            obs, _, terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                break
+        if not reached(start, info):
+            return seed, obs, info
+    raise ValueError(
+        f"In {_ATTEMPTS} episodes, {distance} random steps never left the start. Raise `distance`, "
+        "or make `reached` stricter."
+    )
+
+
+def _joined(space: Schema, observations: Sequence[object]) -> Any:
+    leaves = [{key: as_tensor(x) for key, x in space.flatten(obs).items()} for obs in observations]
+    return space.unflatten(stack(leaves, 0))

@@ -1,0 +1,50 @@
+"""How far a loop has come."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import SupportsFloat
+
+
+class Progress:
+    """A loop's counters and its progress bar. A subclass can log and save too.
+
+    Args:
+        seconds: Ends the loop after so long, if its steps have not; a schedule follows either.
+
+    Attributes:
+        steps, updates: So far. Set them to go on from a save.
+        stopped: Set it, as from a signal handler, to end the loop after its current step.
+    """
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self.seconds, self.elapsed = seconds, 0.0
+        self.steps = self.updates = 0
+        self.stopped = False
+        self._shown: dict[str, str] = {}
+
+    def until(self, total: int, unit: str) -> Iterator[float]:
+        """Yields the fraction that is done, until `steps` reaches `total`."""
+        from tqdm import tqdm
+
+        started = time.monotonic() - self.elapsed
+        with tqdm(
+            desc="Training", total=total, initial=self.steps, unit=unit, mininterval=1
+        ) as bar:
+            while not self.stopped and (done := self.done(total)) < 1:
+                yield done
+                self.elapsed = time.monotonic() - started
+                self.after_step(self.done(total))
+                bar.set_postfix(self._shown, refresh=False)
+                bar.update(self.steps - bar.n)
+
+    def done(self, total: int) -> float:
+        """The fraction of the steps or of the time, whichever is larger."""
+        return max(self.steps / total, self.elapsed / self.seconds if self.seconds else 0)
+
+    def write(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Take note of metrics."""
+        for name in values.keys() & {"loss", "episode_return"}:
+            self._shown[name] = f"{float(values[name]):.4g}"
+
+    def after_step(self, done: float) -> None:
+        """Called between two steps, when weights, optimiser and replay agree."""

@@ -1,0 +1,96 @@
+"""What `fit` and `train` do alike before their loops."""
+
+import dataclasses
+import inspect
+import re
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from worldnets.model import Model
+from worldnets.registry import BUILDERS, create_model
+from worldnets.run.folder import has_save, read_settings
+from worldnets.training.recipe import Recipe
+
+Kind = TypeVar("Kind", bound=Recipe)
+
+# These belong to one start of a run. The settings after them may change on resuming.
+_UNSAVED = {"logdir", "resume", "debug", "overwrite", "device", "threads"}
+_MAY_CHANGE = {
+    "steps",
+    "updates",
+    "seconds",
+    "episodes",
+    "evaluation",
+    "save_every",
+    "context",
+    "horizon",
+}
+_MAY_CHANGE |= {"accelerate", "compile", "capture", "bfloat16"}
+
+
+def choose_folder(given: Mapping[str, Any], source: str, default_model: str) -> Path:
+    """`--logdir`, or else one that is named after the run."""
+    if "logdir" in given:
+        return Path(given["logdir"]).expanduser()
+    model = given.get("model", default_model)
+    parts = [source, *([] if model == default_model else [model]), given.get("seed", 0)]
+    return Path("outputs", re.sub(r"[^\w.-]+", "-", "-".join(map(str, parts))).strip("-."))
+
+
+def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], folder: Path) -> Namespace:
+    """The flags that were given, over those of a run that is resumed, over the defaults."""
+    saved: dict[str, Any] = {}
+    if given.get("resume"):
+        if (found := read_settings(folder)) is None:
+            raise ValueError(f"{folder} has no checkpoint to resume; check --logdir.")
+        saved = {name: x for name, x in found.items() if name not in _UNSAVED}
+    elif has_save(folder) and not given.get("overwrite"):
+        raise ValueError(f"{folder} already holds a run; add --resume, or choose another --logdir.")
+    for name in sorted(saved.keys() & given.keys() - _MAY_CHANGE):
+        if given[name] != saved[name]:
+            raise ValueError(f"The run in {folder} has {name}={saved[name]}, which cannot change.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shared = {"model": "dreamer_v3", "size": "tiny", "changes": {}, "seed": 0, "device": device}
+    shared |= {"accelerate": True, "save_every": 300, "resume": False}
+    args = Namespace(**{**shared, **defaults, **saved, **given})
+    try:
+        torch.zeros(0, device=args.device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {args.device} cannot be used: {error}") from None
+    if "threads" in args:
+        torch.set_num_threads(args.threads)
+    torch.manual_seed(args.seed)
+    return args
+
+
+def settings_of(args: Namespace, recipe: Recipe) -> dict[str, object]:
+    """What a resumed run needs."""
+    return {
+        name: x
+        for name, x in (vars(args) | dataclasses.asdict(recipe)).items()
+        if name not in _UNSAVED
+    }
+
+
+def build_model(
+    args: Namespace, obs_space: object, action_space: object, kind: type[Recipe], **hints: object
+) -> Model:
+    """The model of `args`. It gets those `hints` about the data that its builder takes."""
+    taken = inspect.signature(BUILDERS[args.model]).parameters if args.model in BUILDERS else {}
+    changes = {name: x for name, x in hints.items() if name in taken and x is not None}
+    changes |= {
+        name: x for name, x in args.changes.items() if name not in kind.__dataclass_fields__
+    }
+    return create_model(args.model, obs_space, action_space, args.size, **changes)
+
+
+def with_flags(recipe: Kind, args: Namespace) -> Kind:
+    """`recipe` with the fields that flags or `--set` name."""
+    given = args.changes | vars(args)
+    return dataclasses.replace(
+        recipe, **{x.name: given[x.name] for x in dataclasses.fields(recipe) if x.name in given}
+    )
