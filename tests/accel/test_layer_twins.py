@@ -18,7 +18,7 @@ from worldnets.accel import cnn, spectral
 assert_twins = functools.partial(twins.assert_twins, ran=["layers"])
 paths = st.sampled_from(["default", "recompute", "native"]).map(Path)
 norms = st.sampled_from([None, wn.LayerNorm, wn.RMSNorm, nn.BatchNorm2d])
-activations = st.sampled_from([None, nn.ReLU, nn.SiLU, nn.ELU, nn.Tanh])
+activations = st.sampled_from([None, nn.ReLU, nn.SiLU, nn.ELU, nn.Tanh, nn.Mish, nn.GELU])
 channels = st.lists(st.integers(3, 20), min_size=1, max_size=2)
 LAYERS = [
     (wn.CNN, nn.Conv2d, {"kernel_size": 3, "padding": 1}),

@@ -10,8 +10,14 @@ from worldnets.accel.gate import Unfit, stock_class
 from worldnets.accel.kernels import NormAct
 from worldnets.accel.trace import vector
 
-_FUSED_ACTIVATIONS = {nn.ReLU: "relu", nn.SiLU: "silu", nn.ELU: "elu"}
-_OTHER_ACTIVATIONS = (nn.ELU, nn.GELU, nn.LeakyReLU, nn.Mish, nn.Sigmoid, nn.Softplus, nn.Tanh)
+FUSED_ACTIVATIONS: dict[type, str] = {
+    nn.ReLU: "relu",
+    nn.SiLU: "silu",
+    nn.ELU: "elu",
+    nn.Mish: "mish",
+    nn.GELU: "gelu",
+}
+_OTHER_ACTIVATIONS = (nn.ELU, nn.GELU, nn.LeakyReLU, nn.Sigmoid, nn.Softplus, nn.Tanh)
 
 
 class Tail(NamedTuple):
@@ -76,8 +82,9 @@ def _extended(
         if kernel.norm or module.eps is None:
             return None
         return block._replace(tail=Tail(NormAct(norms[kind], module.eps)), norm=module)
-    if kind in _FUSED_ACTIVATIONS and getattr(module, "alpha", 1) == 1:
-        activated = dataclasses.replace(kernel, activation=_FUSED_ACTIVATIONS[kind])
+    is_usual = getattr(module, "alpha", 1) == 1 and getattr(module, "approximate", "none") == "none"
+    if kind in FUSED_ACTIVATIONS and is_usual:
+        activated = dataclasses.replace(kernel, activation=FUSED_ACTIVATIONS[kind])
         return block._replace(tail=Tail(activated))
     if kind in _OTHER_ACTIVATIONS and not getattr(module, "inplace", False):
         return block._replace(tail=Tail(kernel, module))

@@ -19,7 +19,7 @@ from worldnets.layers.gates import dreamer_gates, standard_gates
 
 # In the order of the enums in norm_act.cpp.
 _NORMS = (None, "rms", "layer")
-ACTIVATIONS = (None, "relu", "silu", "elu")
+ACTIVATIONS = (None, "relu", "silu", "elu", "mish", "gelu")
 
 Shape = tuple[int, ...]
 

@@ -1,20 +1,24 @@
-"""The twin of an MLP's layers."""
+"""The twins of an MLP's layers, and of an ensemble's."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 
 from worldnets.accel import gate, stack
-from worldnets.accel.blocks import present, read_blocks
+from worldnets.accel.blocks import FUSED_ACTIVATIONS, present, read_blocks
 from worldnets.accel.compiled import Compiled, require_compilable
 from worldnets.accel.gate import MANY_ROWS, Engine, Plan, Unfit
-from worldnets.accel.products import dense
+from worldnets.accel.kernels import NormAct
+from worldnets.accel.products import bmm, dense
 from worldnets.accel.stack import Layer
 from worldnets.accel.trace import vector
-from worldnets.layers.linear import Linear
-from worldnets.layers.mlp import MLP
+from worldnets.layers.linear import EnsembleLinear, Linear
+from worldnets.layers.mlp import MLP, Dropout, EnsembleMLP, MemberNorm
 from worldnets.layers.norm import LayerNorm, RMSNorm
 
 _NORMS = {LayerNorm: "layer", nn.LayerNorm: "layer", RMSNorm: "rms", nn.RMSNorm: "rms"}
-LEAST_WORK = 2**23  # multiplications, below which the twin's own Python costs more than it saves
+LEAST_WORK = 2**22  # multiplications, below which the twin's own Python costs more than it saves
 _LEAN_VALUES = 2**16  # from this many inputs on, torch's operators gain from the leaner norm
 
 
@@ -62,4 +66,37 @@ def _plan(mlp: MLP, x: Tensor) -> Plan[Tensor]:
     return Plan(engine.path, engine.reason, lambda: _run(layers, x, engine))
 
 
+def _plan_ensemble(mlp: EnsembleMLP, x: Tensor, view: Callable[[Tensor], Tensor]) -> Plan[Tensor]:
+    """Each layer is one batched product, and then a native norm and activation for each member."""
+    gate.require_eager(x)
+    engine = gate.choose_engine(mlp, x, mlp.parameters(), x.shape[1])
+    if not engine.native_products or x.shape[1] < MANY_ROWS:
+        raise Unfit(f"only the native kernels have a twin, in float32 and from {MANY_ROWS} rows on")
+    kinds, layers = [gate.stock_class(layer) for layer in mlp.layers], list(mlp.layers)
+    hidden = {tuple(kinds[i : i + 4]) for i in range(0, len(kinds) - 1, 4)}
+    usual = [
+        (EnsembleLinear, d, MemberNorm, a)
+        for d in (Dropout, nn.Identity)
+        for a in (nn.Mish, nn.SiLU, nn.ReLU)
+    ]
+    if not hidden <= set(usual) or kinds[-1] is not EnsembleLinear:
+        raise Unfit("its layers are not blocks of linear, LayerNorm and a usual activation")
+
+    def run() -> Tensor:
+        y = x.float()
+        with gate.without_autocast(x):
+            for i in range(0, len(layers), 4):
+                weight, bias = (view(t) for t in present(*gate.weights_of(layers[i])))
+                y = bmm(y, weight, natively=True).add_(bias[:, None])
+                if i + 1 < len(layers):
+                    kernel = NormAct("layer", 1e-5, FUSED_ACTIVATIONS[kinds[i + 3]])
+                    affine = (view(t).unbind() for t in present(*gate.weights_of(layers[i + 2])))
+                    members = zip(layers[i + 1](y).unbind(), *affine, strict=True)
+                    y = torch.stack([kernel(True, rows, None, *own) for rows, *own in members])
+        return y.to(engine.output_dtype)
+
+    return Plan(engine.path, engine.reason, run)
+
+
 gate.register(MLP._run_layers, "layers", _plan)
+gate.register(EnsembleMLP._run_layers, "layers", _plan_ensemble)

@@ -10,7 +10,7 @@ from worldnets.accel import gate, native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 from worldnets.accel.gate import MANY_ROWS, Plan, Unfit
 from worldnets.distributions.regression import TwoHot
-from worldnets.layers.heads import ScalarHead
+from worldnets.layers.heads import Binned
 
 
 def _rows(*tensors: Tensor) -> list[Tensor]:
@@ -55,13 +55,15 @@ class _NativeTwoHot(TwoHot):
         return loss(logits, index, weights)
 
 
-def _plan(head: ScalarHead, logits: Tensor, space: Literal["raw", "symlog"]) -> Plan[TwoHot]:
+def _plan(
+    head: Binned, logits: Tensor, space: Literal["raw", "symlog"], limit: float = 20.0
+) -> Plan[TwoHot]:
     gate.require_eager(logits)
     if not (head.accelerated and logits.is_cpu and native.library()):
         raise Unfit("only the native kernels have a twin")
     if logits.numel() < MANY_ROWS * logits.shape[-1]:
         raise Unfit(f"torch is as fast on fewer than {MANY_ROWS} rows")
-    return Plan("native", "", lambda: _NativeTwoHot(logits, space))
+    return Plan("native", "", lambda: _NativeTwoHot(logits, space, limit))
 
 
-gate.register(ScalarHead._two_hot, "two-hot", _plan)
+gate.register(Binned.two_hot, "two-hot", _plan)

@@ -16,7 +16,18 @@ from worldnets.layers.norm import RMSNorm
 Output = Literal["two_hot", "symlog_two_hot", "gaussian", "bernoulli"]
 
 
-class ScalarHead(FastModule):
+class Binned(FastModule):
+    """A module that predicts scalars by two-hot codes."""
+
+    @has_twin
+    def two_hot(
+        self, logits: Tensor, space: Literal["raw", "symlog"], limit: float = 20.0
+    ) -> TwoHot:
+        """The distribution of these logits."""
+        return TwoHot(logits, space, limit)
+
+
+class ScalarHead(Binned):
     """An MLP that predicts a reward, a value or a flag.
 
     | `output` | `predict` gives | Used for |
@@ -75,12 +86,8 @@ class ScalarHead(FastModule):
         """A distribution over `(*B)` values, with `.mean`, `.mode` and `.loss(target)`."""
         y = self(features)
         if self._binned:
-            return self._two_hot(y, "raw" if self.output == "two_hot" else "symlog")
+            return self.two_hot(y, "raw" if self.output == "two_hot" else "symlog")
         return Regression(y, gaussian=True) if self.output == "gaussian" else Bernoulli(y)
-
-    @has_twin
-    def _two_hot(self, logits: Tensor, space: Literal["raw", "symlog"]) -> TwoHot:
-        return TwoHot(logits, space)
 
     def extra_repr(self) -> str:
         return f"output={self.output!r}"

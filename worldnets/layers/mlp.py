@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from worldnets._tensors import is_on_host
 from worldnets._twins import has_twin
 from worldnets.init import Scheme, output_scheme
-from worldnets.layers.base import Composite, FastModule, as_size, as_sizes, check_width
+from worldnets.layers.base import FastModule, as_size, as_sizes, check_width
 from worldnets.layers.factories import (
     BATCH_NORMS,
     ArgsType,
@@ -196,7 +197,19 @@ class DreamerMLP(MLP):
             self._model[-1] = Linear(width, output_dim, init=output_scheme(init), scale=scale)
 
 
-class _MemberNorm(nn.Module):
+class Dropout(nn.Dropout):
+    """On a CPU, drawing takes longer than the layers around it, so one draw serves four units."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and 0 < self.p < 1 and is_on_host(input)):
+            return super().forward(input)
+        draws = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        keeps = draws.view(torch.int16)[: input.numel()].view(input.shape) >= dropped - 2**15
+        return input * keeps.to(input.dtype).mul_(1 / (1 - dropped / 2**16))
+
+
+class MemberNorm(nn.Module):
     """LayerNorm of `(members, N, width)`, with a scale and a shift for each member."""
 
     def __init__(self, members: int, width: int) -> None:
@@ -215,7 +228,7 @@ class _MemberNorm(nn.Module):
         )
 
 
-class EnsembleMLP(Composite):
+class EnsembleMLP(FastModule):
     """Independent MLPs that run as one, for Q functions or Plan2Explore's disagreement.
 
     Args:
@@ -251,8 +264,8 @@ class EnsembleMLP(Composite):
         sizes = as_sizes(hidden_sizes, "hidden_sizes")
         for size, rate in zip(sizes, per_layer(dropout, len(sizes), "dropout", True), strict=True):
             self.layers.append(EnsembleLinear(width, size, members))
-            self.layers.append(nn.Dropout(rate) if rate else nn.Identity())
-            self.layers.append(_MemberNorm(members, size) if layer_norm else nn.Identity())
+            self.layers.append(Dropout(rate) if rate else nn.Identity())
+            self.layers.append(MemberNorm(members, size) if layer_norm else nn.Identity())
             self.layers.append(activation())
             width = size
         self.layers.append(EnsembleLinear(width, output_dim, members))
@@ -280,7 +293,11 @@ class EnsembleMLP(Composite):
             weight = weight.detach() if frozen else weight
             return weight if only is None else weight.index_select(0, only)
 
-        y = x.reshape(members, math.prod(x.shape[1:-1]), self.input_dim)
-        for layer in self.layers:
-            y = layer(y, view) if isinstance(layer, EnsembleLinear | _MemberNorm) else layer(y)
+        y = self._run_layers(x.reshape(members, math.prod(x.shape[1:-1]), self.input_dim), view)
         return y.reshape(*x.shape[:-1], self.output_dim)
+
+    @has_twin
+    def _run_layers(self, x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, view) if isinstance(layer, EnsembleLinear | MemberNorm) else layer(x)
+        return x

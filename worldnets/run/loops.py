@@ -67,7 +67,9 @@ def train(
     for done in progress.until(recipe.steps, "step"):
         set_rate(optimizer, recipe.rate(done))
         while progress.updates < recipe.updates_due(progress.steps) and not progress.stopped:
-            batch = replay.sample(recipe.batch_size, recipe.length, device=device, first_extras=True)
+            batch = replay.sample(
+                recipe.batch_size, recipe.length, device=device, first_extras=True
+            )
             metrics, stored = learn(batch)
             agent.update_slow()
             if stored:

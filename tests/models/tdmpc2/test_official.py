@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import worldnets as wn
-from worldnets.models.tdmpc2.model import scalar
 from worldnets.spaces import Discrete, Image, Vector
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "tdmpc2"
@@ -58,7 +57,7 @@ def test_latents_rollouts_and_heads(agent):
     same(ahead.features, "dream")
     same(ahead.reward, "dream_reward")
     same(1 - ahead.alive, "termination")
-    same(scalar(agent.q(model(BATCH).joints)).mean, "dream_q")
+    same(model.scalar(agent.q(model(BATCH).joints)).mean, "dream_q")
     agent.plan = False
     same(
         agent.act(BATCH["obs"], BATCH["prev_action"], BATCH["is_first"], sample=False)[0],

@@ -4,11 +4,28 @@
 namespace {
 
 enum Norm { NO_NORM, RMS, LAYER };
-enum Activation { IDENTITY, RELU, SILU, ELU };
+enum Activation { IDENTITY, RELU, SILU, ELU, MISH, GELU };
+
+// tanh(softplus(x)), from one exponential. Beyond 20 it is 1.
+INLINE float mish_gate(float x) {
+  float e = exponential(x > 20 ? 20 : x), grown = e * (e + 2);
+  return grown / (grown + 2);
+}
+
+// The normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE float density(float x) { return 0.39894228f * exponential(-0.5f * x * x); }
+INLINE float normal_below(float x) {
+  float t = 1 / (1 + 0.2316419f * std::fabs(x));
+  float series = 0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  float tail = density(x) * t * series;
+  return x < 0 ? tail : 1 - tail;
+}
 
 template <int A>
 INLINE float activate(float x) {
   if (A == SILU) return x * sigmoid(x);
+  if (A == MISH) return x * mish_gate(x);
+  if (A == GELU) return x * normal_below(x);
   if (A == ELU) return x > 0 ? x : exponential_minus_one(x);
   return A == RELU && x < 0 ? 0 : x;
 }
@@ -19,6 +36,11 @@ INLINE float slope(float x) {
     float s = sigmoid(x);
     return s * (1 + x * (1 - s));
   }
+  if (A == MISH) {
+    float gate = mish_gate(x);
+    return gate + x * sigmoid(x) * (1 - gate * gate);
+  }
+  if (A == GELU) return normal_below(x) + x * density(x);
   if (A == ELU) return x > 0 ? 1 : exponential(x);
   return A == RELU && x <= 0 ? 0 : 1;
 }
@@ -131,7 +153,7 @@ void norm_act(Index threads, Index rows, Index n, double norm, double activation
               const Real* x, const float* bias, const float* gain, const float* shift, Real* y) {
   const Block block{n, Index(norm), float(eps), bias, gain, shift};
   const auto run = std::array{forward_rows<IDENTITY>, forward_rows<RELU>, forward_rows<SILU>,
-                              forward_rows<ELU>}[Index(activation)];
+                              forward_rows<ELU>, forward_rows<MISH>, forward_rows<GELU>}[Index(activation)];
   Index group = group_size(n);
 #pragma omp parallel for num_threads(useful(threads, rows * n))
   for (Index first = 0; first < rows; first += group) {
@@ -148,7 +170,7 @@ void norm_act_backward(Index threads, Index rows, Index n, double norm, double a
                        const float* shift, const Real* dy, Real* dx, float* sums) {
   const Block block{n, Index(norm), float(eps), bias, gain, shift};
   const auto run = std::array{backward_rows<IDENTITY>, backward_rows<RELU>, backward_rows<SILU>,
-                              backward_rows<ELU>}[Index(activation)];
+                              backward_rows<ELU>, backward_rows<MISH>, backward_rows<GELU>}[Index(activation)];
   // Fixed parts, added in order: the result does not depend on which thread takes which.
   Index parts = useful(threads, rows * n) * (1 + std::min<Index>(rows / 2048, 15));
   Index span = blocks(rows, parts), stride = 3 * n + 32, group = group_size(n);

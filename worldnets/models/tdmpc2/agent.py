@@ -12,7 +12,7 @@ from worldnets.agents import Agent
 from worldnets.layers.base import evaluating
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.model import Draw, Output
-from worldnets.models.tdmpc2.model import TDMPC2Model, scalar
+from worldnets.models.tdmpc2.model import TDMPC2Model
 from worldnets.models.tdmpc2.networks import PolicyPrior, initialize
 from worldnets.observations.actions import decode_actions
 from worldnets.planning import MPPI
@@ -98,7 +98,7 @@ class TDMPC2(Agent):
             ).amin(0)
             goes_on = ~batch.get("is_terminal", torch.zeros_like(batch["is_first"]))[:, 1:].bool()
             target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
-        value_loss = seen.weights * scalar(self.q(seen.joints)).loss(target).mean(0)
+        value_loss = seen.weights * model.scalar(self.q(seen.joints)).loss(target).mean(0)
 
         features = torch.cat((encoded[:, :1], seen.predicted), 1).detach()
         codes, entropy = self._draw(features, draw)
@@ -125,7 +125,7 @@ class TDMPC2(Agent):
         order = torch.arange(q.members, device=features.device, dtype=torch.float32)
         if draw.get("sample", True):
             order = noise_like(torch.rand, order, draw.get("generator"))
-        return scalar(
+        return self.model.scalar(
             q(self.model.joint(features, codes), only=order.argsort()[:2], frozen=True)
         ).mean
 

@@ -8,6 +8,7 @@ from typing_extensions import Self, Unpack
 
 from worldnets.distributions import Bernoulli, TwoHot
 from worldnets.functional import upcast
+from worldnets.layers.heads import Binned
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.tdmpc2.config import SIZES, Config, agent_recipe, recipe
 from worldnets.models.tdmpc2.networks import Encoder, head, initialize, to_latent
@@ -25,7 +26,7 @@ class LatentState(NamedTuple):
     features: Tensor
 
 
-class TDMPC2Model(Model):
+class TDMPC2Model(Model, Binned):
     """The next latent and the reward follow from a latent and an action alone.
 
     >>> from worldnets.spaces import Vector
@@ -146,7 +147,7 @@ class TDMPC2Model(Model):
         joints, features = self.unroll(start, codes)
         reward = alive = None
         if heads and self.reward is not None:
-            reward = scalar(self.reward(joints)).mean
+            reward = self.scalar(self.reward(joints)).mean
         if heads and self.termination is not None:
             alive = 1 - self._ending(features).mean
         return Trajectory(features, LatentState(features[..., -1, :]), reward, alive)
@@ -181,7 +182,9 @@ class TDMPC2Model(Model):
         errors = upcast(self.latent(predicted - targets)).square().mean(-1)
         losses = {"consistency": weights * errors}
         if self.reward is not None:
-            losses["reward"] = weights * scalar(self.reward(joints)).loss(batch["reward"][:, 1:])
+            losses["reward"] = weights * self.scalar(self.reward(joints)).loss(
+                batch["reward"][:, 1:]
+            )
         if self.termination is not None:
             losses["termination"] = valid * self._ending(predicted).loss(
                 batch["is_terminal"][:, 1:]
@@ -210,7 +213,6 @@ class TDMPC2Model(Model):
     def _ending(self, features: Tensor) -> Bernoulli:
         return Bernoulli(self.get_submodule("termination")(self.split(features)[0])[..., 0])
 
-
-def scalar(logits: Tensor) -> TwoHot:
-    """A reward or a value: even bins from -10 to 10 in symlog space."""
-    return TwoHot(logits, "symlog", 10.0)
+    def scalar(self, logits: Tensor) -> TwoHot:
+        """A reward or a value: even bins from -10 to 10 in symlog space."""
+        return self.two_hot(logits, "symlog", 10.0)
