@@ -9,10 +9,10 @@ import argparse
 import time
 
 import torch
-from muon import Optimizer
 from tqdm import trange
 
 import worldnets as wn
+from worldnets.run.loops import learner, set_rate
 
 OBS, ACTIONS = wn.spaces.Vector((2,)), wn.spaces.Discrete(2)
 # The presets' own proportions at a quarter of the 1m size's width, for like numbers of parameters.
@@ -40,7 +40,8 @@ def episodes(count, delay, generator):
 
 def build(preset, delay):
     """A transformer's window is set to the episode, since it cannot recall what it cannot see."""
-    config = getattr(wn.presets, preset)("1m", window=delay + 1, **SHARED, **CORES[preset])
+    window = {"window": delay + 1} if preset == "transformer" else {}
+    config = getattr(wn.presets, preset)("1m", **window, **SHARED, **CORES[preset])
     # At this width Python costs the RSSM far more than arithmetic does, unless it is accelerated.
     return wn.accelerate(wn.WorldModel(OBS, ACTIONS, config, continuation=False))
 
@@ -55,9 +56,11 @@ def recall(model, batch):
 def trial(preset, delay, args):
     torch.manual_seed(args.seed)
     model, data = build(preset, delay), torch.Generator().manual_seed(args.seed)
-    optimizer = Optimizer(model, args.lr)
+    recipe = wn.training.Recipe(optimizer="muon", lr=args.lr, warmup=20)
+    learn = learner(model, optimizer := recipe.make_optimizer(model))
     for step in trange(args.updates, desc=f"{preset}, {delay} steps", leave=False):
-        optimizer.minimize(model(episodes(args.batch_size, delay, data)).loss, step / args.updates)
+        set_rate(optimizer, recipe.rate(step / args.updates))
+        learn(episodes(args.batch_size, delay, data))
     return recall(model, episodes(200, delay, data))
 
 

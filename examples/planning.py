@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 import torch
-from environments import make_vector_env
-from muon import Optimizer
 from tqdm import trange
 
 import worldnets as wn
+from worldnets.run.environments import make_vector_env
+from worldnets.run.loops import learner, set_rate
 
 PLANNERS = {"cem": wn.CEM, "mppi": wn.MPPI}
 ENVS, REPEAT = 10, 2  # each action is held for two steps, so a plan sees twice as far
@@ -55,17 +55,8 @@ def random_policy():
 
 
 def planning_policy(planner):
-    state = plan = None
-
-    @torch.no_grad()
-    def act(recorder):
-        nonlocal state, plan
-        row = recorder.obs, recorder.prev_action, recorder.is_first
-        state = planner.model.step(*row, state, sample=False)
-        action, plan = planner(state, plan, recorder.is_first)
-        return action
-
-    return act
+    controller = wn.planning.Controller(planner)
+    return lambda recorder: controller(recorder.obs, recorder.is_first)
 
 
 def make_parser():
@@ -99,15 +90,17 @@ def main(argv=None):
         parser.error(str(problem))
 
     replay = wn.SequenceReplay(*spaces, 100_000, num_envs=ENVS, seed=args.seed)
-    recorder, optimizer = wn.Recorder(env, replay), Optimizer(model, 3e-3)
+    recipe = wn.training.Recipe(optimizer="muon", lr=3e-3, warmup=20)
+    recorder, optimizer = wn.Recorder(env, replay), recipe.make_optimizer(model)
+    learn = learner(model, optimizer)
     for turn in range(args.rounds):
         policy = planning_policy(planner) if turn else random_policy()
         returns = play(recorder, policy, next(seeds))
-        player = f"{args.planner} after {optimizer.steps} updates" if turn else "random play"
+        player = f"{args.planner} after {turn * args.updates} updates" if turn else "random play"
         print(f"Mean return of {player}: {returns.mean():.0f}", flush=True)
-        for _ in trange(args.updates, desc="Training", leave=False):
-            done = optimizer.steps / (args.rounds * args.updates)
-            optimizer.minimize(model(replay.sample(32, 12)).loss, done)
+        for update in trange(args.updates, desc="Training", leave=False):
+            set_rate(optimizer, recipe.rate((turn + update / args.updates) / args.rounds))
+            learn(replay.sample(32, 12))
 
     recorder, policy = wn.Recorder(env), planning_policy(planner)
     returns = np.concatenate([play(recorder, policy, next(seeds)) for _ in range(args.evaluations)])

@@ -112,19 +112,27 @@ class Attention(Composite):
         """
         self._check(x, is_first, carry, mask)
         lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
-        heads = self.qkv(x.reshape(rows, *x.shape[-2:])).unflatten(-1, (-1, self.head_dim))
-        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
-        query, key = self.query_norm(query), self.key_norm(key)
+        query, key, value = self.project(x.reshape(rows, *x.shape[-2:]))
         if self.window is None:
             return self.out(self._attend(query, key, value, mask)).view(x.shape), ()
         reset = resets_for(x, is_first).reshape(rows, x.shape[-2])
         before = self.initial(*lead) if carry is None else carry
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
-        reach: Tensor | int = self.window
-        if trained is not None:
-            reach = torch.where(trained < self.window, (trained // 2).clamp(min=2), self.window)
-        y, cache = self._over_time(query, key, value, reset, cache, reach, every_step)
+        y, cache = self._over_time(query, key, value, reset, cache, self.reach(trained), every_step)
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values `(*B, heads, D)`, before any rotation."""
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_dim))
+        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
+        return self.query_norm(query), self.key_norm(key), value
+
+    def reach(self, trained: Tensor | None) -> Tensor | int:
+        """How many steps each one sees, itself included. See `forward`."""
+        window = self.window or 0
+        if trained is None:
+            return window
+        return torch.where(trained < window, (trained // 2).clamp(min=2), window)
 
     def _check(
         self, x: Tensor, is_first: Tensor | None, carry: Carry | None, mask: Tensor | None
@@ -195,7 +203,7 @@ class Attention(Composite):
         """`(N, T, heads, D)` to `(N, T, width)`. The queries stand at the last T of the keys."""
         length, shared = query.shape[1], self.heads // self.kv_heads
         if not self.plain:
-            query, keys = _rotated(query, keys.shape[1] - length), _rotated(keys, 0)
+            query, keys = rotated(query, keys.shape[1] - length), rotated(keys, 0)
         # Heads that share their keys become further rows, so that no key is copied.
         query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
@@ -229,10 +237,10 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.detach().sum((-2, -1)).isfinite()
 
 
-def _rotated(x: Tensor, first: int) -> Tensor:
-    """Rotary positions (Su et al. 2021) for `(N, T, heads, D)`, counted from `first`."""
+def rotated(x: Tensor, first: int) -> Tensor:
+    """Rotary positions (Su et al. 2021) for `(*B, T, heads, D)`, counted from `first`."""
     half, wide = x.shape[-1] // 2, at_least_float32(x.dtype)
     rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=wide) / half)
-    angles = torch.arange(first, first + x.shape[1], device=x.device)[:, None, None] * rates
+    angles = torch.arange(first, first + x.shape[-3], device=x.device)[:, None, None] * rates
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return torch.addcmul(x * cos.tile(2), x.roll(half, -1), torch.cat((-sin, sin), -1))

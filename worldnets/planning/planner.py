@@ -18,6 +18,8 @@ from worldnets.spaces import Discrete
 from worldnets.spaces.values import as_tensor, common_lead
 from worldnets.states import Lead, State, expand, features_of, lead_of, select
 
+_CHUNK_VALUES = 2**25  # candidates are imagined in chunks of at most so many features
+
 
 class Head(Protocol):
     """An actor or a critic."""
@@ -110,11 +112,15 @@ class Planner:
         # Added, so that a choice which the last search ruled out can return.
         mean, is_choice = self._shifted(features, plan, is_first) + uniform, uniform > 0
         std, proposed = torch.full_like(mean, self._std_range[1]), self._propose(state, generator)
+        size = max(_CHUNK_VALUES // max(features.numel() * self.horizon, 1), 1)
+        chunks = [slice(first, first + size) for first in range(0, self.candidates, size)]
         for _ in range(self.iterations):
             drawn = self._draw(mean, std, is_choice, generator)
             kept = () if self.published else (mean.unsqueeze(-3),)
             actions = decode_actions(space, torch.cat((*proposed, *kept, drawn), -3))
-            scores, best = self._score(state, actions, goal, generator).topk(self.elites)
+            parts = (select(actions, *[slice(None)] * len(lead), rows) for rows in chunks)
+            every = torch.cat([self._score(state, part, goal, generator) for part in parts], -1)
+            scores, best = every.topk(self.elites)
             elites = encode_actions(space, actions).take_along_dim(best[..., None, None], -3)
             weights = self._weights(scores)[..., None, None]
             mean = (weights * elites).sum(-3)

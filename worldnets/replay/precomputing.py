@@ -28,6 +28,7 @@ class Precomputing:
         self._held = np.full(replay.capacity, -1)  # the index of the step in each slot
         self._results: np.memmap | None = None
 
+    @torch.no_grad()
     def sample(self, batch_size: int, length: int, device: Device = None) -> Batch:
         """As the replay's."""
         batch = self.replay.sample(batch_size, length, device=device)

@@ -17,7 +17,7 @@ class TwoRooms(gym.Env):
 
     observation_space = gym.spaces.Box(0, 255, (_SIDE, _SIDE, 3), np.uint8)
 
-    def __init__(self, length: int = 60) -> None:
+    def __init__(self, length: int = 50) -> None:
         self.action_space, self.length = gym.spaces.Box(-1, 1, (2,), np.float32), length
         self._rows, self._columns = np.mgrid[:_SIDE, :_SIDE] + 0.5
         is_wall = (self._columns > _WALL[0]) & (self._columns < _WALL[1])

@@ -75,8 +75,8 @@ class AgentRecipe(Recipe):
 
     def updates_due(self, steps: int) -> float:
         """How many updates there should have been after so many decisions."""
-        first = max(self.batch_size, self.envs) * self.length  # enough to draw a batch from
-        if steps < max(first, self.random_steps):
+        first = self.random_steps or self.batch_size * self.length
+        if steps < (first := max(first, self.envs * self.length)):
             return 0
         counted = steps if self.random_steps else steps - first
         return counted * self.train_ratio / (self.batch_size * self.length)

@@ -23,7 +23,14 @@ from worldnets.layers.base import (
 from worldnets.layers.heads import ScalarHead
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer import losses, recipes
-from worldnets.models.dreamer.dynamics import RSSM, Dynamics, Latent, SequenceCore, State
+from worldnets.models.dreamer.dynamics import (
+    RSSM,
+    Dynamics,
+    Latent,
+    ParallelDynamics,
+    SequenceCore,
+    State,
+)
 from worldnets.models.dreamer.presets import Config
 from worldnets.objectives.context import Context
 from worldnets.observations.actions import action_schema, with_old_clipping
@@ -246,6 +253,11 @@ class WorldModel(Model, FastModule, Upgrading):
     def imagine_plans(
         self, state: State, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:
+        dynamics = self.dynamics
+        if isinstance(dynamics, ParallelDynamics) and (
+            states := dynamics.search(state, plans, **draw)
+        ):
+            return self._trajectory(states, None, heads)
         candidates = self.action_space.tensors(plans)[1][-2]
         return self._unroll(state.expand(candidates), plans, None, heads, draw)
 
@@ -358,7 +370,7 @@ class WorldModel(Model, FastModule, Upgrading):
             last = states.select(*[slice(None)] * (state.deter.dim() - 1), -1)
         return self._trajectory(states, last, heads)._replace(actions=actions if horizon else None)
 
-    def _trajectory(self, states: State, last: State, heads: bool) -> Trajectory:
+    def _trajectory(self, states: State, last: State | None, heads: bool) -> Trajectory:
         features = states.features
         reward, alive = (
             head.predict(features.to(self.placement[1])).mean

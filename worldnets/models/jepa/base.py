@@ -158,10 +158,10 @@ class JEPA(Model, abstract=True):
             self.predict(in_pieces(embeddings[:, :-1]), in_pieces(self._scaled(codes[:, 1:])))
         )
         is_void = whole(in_pieces(first[:, 1:, None].long()).cumsum(1))[..., 0] > 0
-        if "obs_missing" in batch:
-            is_void = is_void | batch["obs_missing"][:, 1:].bool()
         errors = (upcast(predicted) - upcast(targets[:, 1:])).square().mean(-1)
-        return errors.masked_fill(is_void, 0), self._after(None, embeddings, codes, first)
+        return errors.masked_fill(is_void | is_jump(batch), 0), self._after(
+            None, embeddings, codes, first
+        )
 
     def _decoder_losses(self, obs: object, embeddings: Tensor) -> dict[str, Tensor]:
         """The error for each value, on the first frames of a few windows: it only gives pictures."""
@@ -171,3 +171,9 @@ class JEPA(Model, abstract=True):
         truth, decoded = self.obs_space.flatten(obs), self.obs_space.flatten(self.decode(features))
         losses = [decoded[key].loss(x).mean() / x[0].numel() for key, x in truth.items()]
         return {"decoder": torch.stack(losses).sum()}
+
+
+def is_jump(batch: Batch) -> Tensor:
+    """`(B, T - 1)`: where the next observation does not follow from this one."""
+    first = batch["is_first"]
+    return (first | batch.get("obs_missing", first).bool())[:, 1:]

@@ -51,6 +51,10 @@ class LeWMConfig(Shared):
     action_hidden: int | None = None
     """Of the action's MLP; by default four times the embedding."""
     sigreg_weight: float = 0.09
+    slowness_weight: float = 0.0
+    """Of the squared change of the embedding from step to step. The authors have none."""
+    slow_goals: bool = False
+    """Measure a goal's distance in steps: each direction over how fast it changes in training."""
     directions: int = 1024
     """SIGReg's."""
 
@@ -77,8 +81,9 @@ class DinoConfig(Shared):
 _TINY = {"tiny": True, "layers": 2, "heads": 4, "head_dim": 16, "hidden": 128, "dropout": 0.0}
 LEWM_SIZES: dict[str, dict[str, Any]] = {
     "tiny": _TINY
-    | {"width": 64, "embed_dim": 16, "encoder": "cnn", "image_size": 48, "encoder_width": 32}
-    | {"encoder_layers": 3, "projector_hidden": 128, "directions": 128},
+    | {"width": 64, "embed_dim": 12, "encoder": "cnn", "image_size": 48, "encoder_width": 32}
+    | {"encoder_layers": 3, "projector_hidden": 128, "directions": 128}
+    | {"slowness_weight": 1.0, "slow_goals": True},
     "published": {},
 }
 DINO_SIZES: dict[str, dict[str, Any]] = {

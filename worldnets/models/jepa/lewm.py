@@ -7,27 +7,30 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
+from worldnets._tensors import is_on_host
 from worldnets.functional import upcast
-from worldnets.layers.base import evaluating
-from worldnets.model import Draw, Output
-from worldnets.models.jepa.base import JEPA
+from worldnets.layers.base import FastModule, evaluating
+from worldnets.model import Draw, Output, Trajectory
+from worldnets.models.jepa.base import JEPA, History, is_jump
 from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig
-from worldnets.models.jepa.networks import CameraEncoder, Predictor, VectorEncoder
+from worldnets.models.jepa.networks import CameraEncoder, Pace, Predictor, VectorEncoder
+from worldnets.models.jepa.search import roll_out
 from worldnets.objectives import SIGReg
 from worldnets.observations import keys
 from worldnets.settings import by_size
 from worldnets.spaces import Discrete, Image, Schema
 from worldnets.spaces.batch import Batch
+from worldnets.states import fold, lead_of, unfold
 from worldnets.training.recipe import Recipe
 
 
-class LeWM(JEPA):
+class LeWM(JEPA, FastModule):
     """The features are the embedding, of which each key has a slice: a discrete one its one-hot.
 
     >>> from worldnets.spaces import Vector
     >>> model = LeWM.create(Image((64, 64, 3)), Vector(2, low=-1, high=1))
     >>> list(model(model.example_batch(2, 4)).losses)
-    ['prediction', 'sigreg']
+    ['prediction', 'sigreg', 'slowness']
     """
 
     config: LeWMConfig
@@ -54,7 +57,10 @@ class LeWM(JEPA):
         self._learnt = [k for k, x in self.obs_space.leaves.items() if not isinstance(x, Discrete)]
         self.predictor = Predictor(sum(self.widths.values()), self.action_dim, config)
         self.sigreg = SIGReg(config.directions)
-        self._finish(sum(self.widths.values()), {"prediction": 1.0, "sigreg": config.sigreg_weight})
+        weights = {"prediction": 1.0, "sigreg": config.sigreg_weight}
+        weights |= {"slowness": config.slowness_weight} if config.slowness_weight else {}
+        self._finish(sum(self.widths.values()), weights)
+        self.pace = Pace(self.feature_dim) if config.slow_goals else None
 
     @classmethod
     def create(
@@ -78,6 +84,21 @@ class LeWM(JEPA):
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         return self.predictor(embeddings, codes)
 
+    def imagine_plans(
+        self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
+    ) -> Trajectory:
+        # The shorter way must know how full the histories are, which would make a GPU wait.
+        counts = state.count.unique().tolist() if self.fast and is_on_host(state.count) else []
+        if len(counts) != 1 or not counts[0] or torch.is_grad_enabled():
+            return super().imagine_plans(state, plans, heads=heads, **draw)
+        lead, oldest = lead_of(state), self.config.history - counts[0]
+        state, codes = fold((state, self.encode_actions(plans)), lead)
+        past = state.embeddings[:, oldest:], self._scaled(state.codes[:, oldest + 1 :])
+        with evaluating(self.predictor):
+            return Trajectory(
+                unfold(roll_out(self.predictor, *past, self._scaled(codes)), lead), None
+            )
+
     def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
         """The "prediction" loss `(B, T - 1)`, with no stopped gradient, and the scalar "sigreg".
 
@@ -91,6 +112,11 @@ class LeWM(JEPA):
             prediction.new_zeros(())
         ]
         losses = {"prediction": prediction, "sigreg": torch.stack(spreads).mean()}
+        changes = upcast(embeddings).diff(dim=1).masked_fill(is_jump(batch)[..., None], 0)
+        if self.config.slowness_weight:
+            losses["slowness"] = changes.square().mean(-1)
+        if self.pace is not None:
+            self.pace.update(changes)
         losses |= self._decoder_losses(batch["obs"], embeddings)
         metrics = {"spread": upcast(embeddings.detach()).flatten(0, 1).std(0, correction=0).mean()}
         return Output(self.total(losses), losses, metrics, last, embeddings)
@@ -106,11 +132,16 @@ class LeWM(JEPA):
             )
 
     def goal_cost(self, features: Tensor, goal: Mapping[str, Tensor]) -> Tensor:
-        """The squared distance, over those slices."""
-        slices = dict(zip(self.widths, features.split(list(self.widths.values()), -1), strict=True))
-        return torch.stack(
-            [upcast(slices[key] - x).square().sum(-1) for key, x in goal.items()]
-        ).sum(0)
+        """The squared distance over those slices, with `slow_goals` in units of a step's change."""
+        costs, start = [], 0
+        for key, width in self.widths.items():
+            own, start = slice(start, start + width), start + width
+            if key in goal:
+                offset = upcast(features[..., own] - goal[key])
+                costs.append(
+                    offset.square().sum(-1) if self.pace is None else self.pace(offset, own)
+                )
+        return torch.stack(costs).sum(0)
 
     @property
     def recipe(self) -> Recipe:

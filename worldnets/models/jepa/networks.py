@@ -13,7 +13,7 @@ from worldnets.models.jepa.config import LeWMConfig
 from worldnets.observations import keys
 from worldnets.observations.images import as_pictures
 from worldnets.spaces import Image, Vector
-from worldnets.training.joined import on_joined
+from worldnets.training.joined import joined, on_joined
 from worldnets.training.standardizer import Standardizer
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation
@@ -116,6 +116,38 @@ class Predictor(Composite):
         for block in self.blocks:
             x = block(x, condition, mask)
         return self.projector(self.narrow(self.norm(x)))
+
+
+class Pace(nn.Module):
+    """How an embedding changes from step to step: a moving second moment.
+
+    SIGReg curls a smooth world up until it fills all dimensions, so plain distances saturate
+    within a few steps. The directions that change slowly still tell how far a goal is.
+    """
+
+    moment: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("moment", torch.eye(width))
+
+    def reset_parameters(self) -> None:
+        nn.init.eye_(self.moment)
+
+    def update(self, changes: Tensor) -> None:
+        """In training, move toward `changes` `(*B, width)`, of all ranks."""
+        if self.training and torch.is_grad_enabled():
+            rows = joined(changes.detach().flatten(0, -2))
+            moment = (rows.T @ rows / max(len(rows), 1)).to(self.moment.dtype)
+            self.moment.lerp_(moment.where(moment.isfinite().all(), self.moment), 0.05)
+
+    def forward(self, offset: Tensor, part: slice) -> Tensor:
+        """`(*B)`: the squared Mahalanobis length of an `offset` within `part` of the embedding."""
+        moment = self.moment[part, part].to(offset.dtype)
+        floor = (0.02 * moment.diagonal().mean() + 1e-8) * torch.eye(
+            len(moment), device=moment.device
+        )
+        return (offset @ torch.linalg.inv_ex(moment + floor).inverse * offset).sum(-1)
 
 
 def adapter(input_dim: int, output_dim: int) -> nn.Module:

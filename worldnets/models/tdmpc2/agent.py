@@ -147,13 +147,14 @@ class TDMPC2(Agent):
         state: PlanningState | None = None,
         **draw: Unpack[Draw],
     ) -> tuple[Any, PlanningState]:
-        """Search, and act on an elite, with noise in training mode; `sample=False` takes the mean."""
+        """Search, and act on an elite. Noise is added in training mode, unless `sample=False`."""
         model, plan = self.model, None
         now = model.step(obs, prev_action, is_first, **draw)
         if self.plan:
             planner = self.planner(draw.get("generator"))
+            planner.explore = self.training and draw.get("sample", True)
             with evaluating(self.q):
-                action, plan = planner(now, state and state.plan, is_first, **draw)
+                action, plan = planner(now, state and state.plan, is_first, generator=draw.get("generator"))
             codes = model.encode_actions(action)
         else:
             codes, _ = self._draw(now.features, draw)
@@ -174,7 +175,6 @@ class TDMPC2(Agent):
             proposals=config.proposals,
             actor=lambda z: decode_actions(model.action_space, self._draw(z, draw)[0]),
             critic=lambda z: self._pair(self.q, z, self._draw(z, draw)[0], draw).mean(0),
-            explore=self.training,
             hard_ends=True,
             published=self.authors_planner,
         )

@@ -1,23 +1,29 @@
 """Dynamics that train in parallel over time, on attention or on a linear recurrence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from worldnets._private import has_hooks
 from worldnets.layers.attention import Attention
-from worldnets.layers.base import Carry, Composite, as_size, required
+from worldnets.layers.base import Carry, Composite, as_size, placement, required
+from worldnets.layers.branches import Branches
 from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import DreamerMLP, Style
 from worldnets.layers.norm import RMSNorm
 from worldnets.layers.reach import TrainedLength
 from worldnets.layers.transformer import TransformerBlock
+from worldnets.model import Draw
 from worldnets.models.dreamer.dynamics.entry import Whole
 from worldnets.models.dreamer.dynamics.latents import Latent
+from worldnets.models.dreamer.dynamics.protocol import State
 from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
 from worldnets.models.dreamer.dynamics.rssm import like
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
+from worldnets.observations.actions import encode_leaves
+from worldnets.states import fold, stack, unfold
 
 _LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
@@ -89,6 +95,25 @@ class SequenceCore(Composite):
             after += own
         return self.norm(x), after
 
+    def branches(self, carry: Carry) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """The core's next steps on `(B, N, ...)`, if its layers can share a `carry` `(B, ...)`."""
+        blocks = [x for x in self.layers if type(x) is TransformerBlock]
+        is_usual = all(x.attention.soft_cap is None and not x.attention.plain for x in blocks)
+        if len(blocks) < len(self.layers) or not is_usual or any(map(has_hooks, self.modules())):
+            return None
+        steps = [
+            Branches(x, carry[3 * i : 3 * i + 3], self.trained_length())
+            for i, x in enumerate(blocks)
+        ]
+
+        def advance(stoch: Tensor, action: Tensor) -> Tensor:
+            x = self.stem(torch.cat((stoch, action), -1))
+            for step in steps:
+                x = step(x)
+            return self.norm(x)
+
+        return advance
+
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((1, self.stoch_dim)), self._zeros((1, self.action_dim))
 
@@ -117,6 +142,24 @@ class ParallelDynamics(RecurrentDynamics):
                 "A posterior that reads deter needs a loop over time; build the latent with "
                 "posterior_reads_deter=False."
             )
+
+    def search(self, state: State, plans: object, **draw: Unpack[Draw]) -> RSSMState | None:
+        """`imagine` for `plans` `(*B, N, H, ...)` that share their past, where the core can."""
+        (start, lead), (device, dtype) = self._rows(state), placement(self)
+        is_fit = self.fast and type(self.core) is SequenceCore and start.stoch.dtype == dtype
+        if not is_fit or (advance := self.core.branches(self._whole(start).carry)) is None:
+            return None
+        leaves, _ = self.action_space.tensors(plans, device)
+        codes = fold(encode_leaves(self.action_space, leaves, dtype, self.clip), lead)
+        rows, candidates, horizon = codes.shape[:3]
+        noise = self._noise(horizon, rows * candidates, **draw)
+        stoch, states = start.stoch[:, None].expand(-1, candidates, -1), []
+        for t, code in enumerate(codes.unbind(2)):
+            deter = advance(stoch, code).to(dtype)
+            draws = None if noise is None else noise[t].unflatten(0, (rows, candidates))
+            stoch = self.latent.draw(self.latent.prior(deter), draws).to(dtype)
+            states.append(RSSMState(deter, stoch))
+        return unfold(stack(states, 2), lead)
 
     def _advance(self, state: Whole, action: Tensor) -> CarriedState:
         before = self._whole(state).carry
