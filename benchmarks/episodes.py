@@ -11,6 +11,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -114,8 +115,8 @@ def measure(write, count, arrays, directory):
     """Seconds of CPU, and the peak resident memory of a whole new process in MB."""
     with tempfile.TemporaryDirectory(dir=directory) as folder:
         write(Path(folder), count, arrays)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(measure_here, [folder])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(measure_here, folder).result()
 
 
 def decode(folder, to_rgb):

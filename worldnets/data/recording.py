@@ -1,5 +1,6 @@
 """A place that holds named arrays, and the errors that name it."""
 
+import functools
 import importlib
 import os
 import re
@@ -78,16 +79,21 @@ def require(module: str, extra: str) -> ModuleType:
         raise ImportError(f"{needs}: pip install 'worldnets[{extra}]'") from None
 
 
-def inside(folder: Path, name: str, landmark: str) -> Path:
-    """The file that a dataset names, which must lie in its `folder`.
+def confined(folder: Path, landmark: str) -> Callable[[str], Path]:
+    """Finds the files that a dataset names, which must lie in its `folder`.
 
     In Hugging Face's cache all files are links into one other folder, which `landmark` shows.
     """
     real = os.path.realpath
     homes = real(folder), os.path.dirname(real(folder / landmark))
-    if not any(map(Path(real(folder / name)).is_relative_to, homes)):
-        raise BadData(f"{folder} names {name!r}, which lies outside it. Move the file into it.")
-    return folder / name
+
+    @functools.lru_cache(64)  # many episodes name the same video
+    def locate(name: str) -> Path:
+        if not any(map(Path(real(folder / name)).is_relative_to, homes)):
+            raise BadData(f"{folder} names {name!r}, which lies outside it. Move the file into it.")
+        return folder / name
+
+    return locate
 
 
 def natural_order(name: object) -> str:

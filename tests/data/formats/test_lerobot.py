@@ -109,6 +109,8 @@ def test_links_as_in_hugging_faces_cache_are_followed_and_others_are_not(v2):
         ({"codebase_version": "v1.6"}, "info.json.*v1.6"),
         ({"features": {CAMERA: {"dtype": "video", "shape": [10**6, 10**6, 3]}}}, "limit"),
         ({"features": {CAMERA: 3}}, "info.json"),
+        ({"video_path": "movies/{video_key}.mp4"}, "leads to no video of"),
+        ({"features": {CAMERA: {"dtype": "Video", "shape": [16, 16, 3]}}}, "is not 'video'"),
     ],
 )
 def test_bad_information_is_refused(v2, changes, message):
@@ -172,6 +174,13 @@ def test_a_bad_column_is_named(v2, changes, message):
     rewrite(v2, **changes)
     with pytest.raises(ValueError, match=f"{TABLE}.*{message}"):
         from_episodes(v2)
+
+
+@pytest.mark.parametrize("text", ["", '{"task_index": 0, "task": "push"}'])
+def test_a_lost_task_is_refused(v2, text):
+    (v2 / "meta/tasks.jsonl").write_text(text)
+    with pytest.raises(ValueError, match="is not in meta/tasks"):
+        EpisodeFolder(v2)
 
 
 def test_too_few_frames_are_refused(v2, v3):

@@ -8,7 +8,7 @@ import pytest
 from tests.data.truth import OBS, T, lists, write
 from tests.replay.rows import contents
 from worldnets.data import arrays as limits
-from worldnets.replay import EpisodeFolder, SequenceReplay
+from worldnets.replay import EpisodeFolder, SequenceReplay, from_episodes
 from worldnets.spaces import Discrete, Image, Schema, Vector
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:worldnets", "error::UserWarning:tests")
@@ -52,17 +52,17 @@ def test_dreamerv3_chunks_are_chained_and_their_actions_moved_on_by_one(tmp_path
 
 
 def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
-    file = write(tmp_path, {"obs": OBS, "prev_action": T}) / "episode_0.npz"
+    file = write(tmp_path, {"obs": OBS, "prev_action": T, "reward": T}) / "episode_0.npz"
     whole = file.read_bytes()
-    for at in range(0, len(whole), 3):
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x15]) + whole[at + 1 :]):
+    for at in range(len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
             file.write_bytes(damaged)
             try:
-                replay = EpisodeFolder(file, Vector(2), Discrete(4)).to_replay()
+                found = lists(from_episodes(file), "obs", "prev_action", "reward")
             except ValueError as error:
                 assert str(file) in str(error)
             else:
-                assert lists(replay, "obs", "prev_action") == [OBS.tolist(), T.tolist()]
+                assert found == [OBS.tolist(), T.tolist(), T.tolist()]
 
 
 def test_a_flipped_bit_stores_no_episode_of_a_file_that_is_read_in_blocks(tmp_path, monkeypatch):

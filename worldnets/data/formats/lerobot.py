@@ -4,6 +4,7 @@ Real datasets misstate their totals, splits and shapes, so those are taken from 
 """
 
 import functools
+import io
 import itertools
 import json
 import re
@@ -19,7 +20,7 @@ from worldnets.data import arrays
 from worldnets.data.arrays import MAX_STEPS, Array, Arrays, Piece, Piecewise, Unread
 from worldnets.data.formats import parquet, pictures
 from worldnets.data.formats.video import Camera, Clip
-from worldnets.data.recording import Recording, blame, inside, natural_order, require
+from worldnets.data.recording import Recording, blame, confined, natural_order, require
 from worldnets.spaces import Discrete
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _INFO, _KIND = "meta/info.json", "part of a LeRobot dataset"
 _FIELD = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")  # all of `str.format` that a template may use
 _MAX_TEXT_BYTES = 2**28
+_ONLY_TASK = {"task_index": 0, "task": ""}  # of a dataset that lists none
 
 Entry = dict[str, Any]
 
@@ -73,7 +75,7 @@ def _whole(value: Any) -> int:
 
 class _Dataset:
     def __init__(self, folder: Path, tasks: dict[int, str]) -> None:
-        self._folder, self._tasks = folder, tasks
+        self._folder, self._path, self._tasks = folder, confined(folder, _INFO), tasks
         self._columns: dict[str, parquet.Column] = {}
         self._examples: dict[str, np.ndarray] = {}  # a frame of each camera
         with blame(folder / _INFO, _KIND):
@@ -86,9 +88,6 @@ class _Dataset:
             self._check_listing()
         self._task_numbers = self._read_tasks()
 
-    def _path(self, name: str) -> Path:
-        return inside(self._folder, name, _INFO)
-
     def _text(self, name: str) -> bytes:
         arrays.check_count(self._path(name).stat().st_size, _MAX_TEXT_BYTES, "bytes")
         return self._path(name).read_bytes()
@@ -97,7 +96,7 @@ class _Dataset:
         """The lines of a JSONL file, or the rows of a table or of a folder of tables."""
         if name.endswith(".jsonl"):
             text = self._text(name)
-            lines = text.decode(json.detect_encoding(text)).split("\n")
+            lines = io.StringIO(text.decode(json.detect_encoding(text)), newline=None)
             yield from map(json.loads, filter(str.strip, lines))
             return
         path = self._path(name)
@@ -117,10 +116,14 @@ class _Dataset:
         self._data_path = str(info["data_path"])
         self._video_path = str(info.get("video_path") or "")
         self._cameras: dict[str, Entry] = {}
+        self._pictures: set[str] = set()  # which must be columns
         for key, feature in dict(info["features"]).items():
-            arrays.check_size(key, (1, *map(_whole, dict(feature).get("shape") or ())), 1)
+            shape = tuple(map(_whole, dict(feature).get("shape") or ()))
+            arrays.check_size(key, (1, *shape), 1)
             if feature["dtype"] == "video":
                 self._cameras[key] = dict(feature.get("info") or feature.get("video_info") or {})
+            elif len(shape) == 3:
+                self._pictures.add(key)
 
     def _add_episode(self, entry: Entry) -> None:
         number, episode = _whole(entry["episode_index"]), _Episode(_whole(entry["length"]), {})
@@ -151,9 +154,9 @@ class _Dataset:
         """The number in `tasks` of each of this dataset's."""
         name, texts = "meta/tasks.parquet" if self._is_v3 else "meta/tasks.jsonl", {}
         with blame(self._folder / name, _KIND):
-            for entry in self._entries(name) if self._path(name).exists() else ():
-                text = entry["task" if "task" in entry else "__index_level_0__"]
-                texts[_whole(entry["task_index"])] = str(text)
+            for entry in self._entries(name) if self._path(name).exists() else [_ONLY_TASK]:
+                text = entry["task" if "task" in entry or not self._is_v3 else "__index_level_0__"]
+                texts[_whole(entry["task_index"])] = "" if text is None else str(text)
         if not self._tasks:
             self._tasks.update(texts)
             return {number: number for number in texts}
@@ -167,12 +170,18 @@ class _Dataset:
 
     @functools.cached_property
     def _recorded_cameras(self) -> set[str]:
+        """A camera may be declared and have no files, unless some files are no camera's."""
         episodes = [episode for table in self.tables.values() for episode in table.values()]
-        return {
+        recorded = {
             key
             for key in self._cameras
             if any(self._path(e.videos[key].name).exists() for e in episodes if key in e.videos)
         }
+        if absent := sorted(self._cameras.keys() - recorded):
+            for file in self._folder.glob("videos/**/[!.]*.mp4"):
+                if not recorded.intersection(file.parts):
+                    raise ValueError(f"{_INFO} leads to no video of {absent}, nor to {file}")
+        return recorded
 
     @contextmanager
     def open(self, name: str) -> Iterator[Arrays]:
@@ -180,9 +189,10 @@ class _Dataset:
             table = stack.enter_context(parquet.open_table(self._path(name)))
             with blame(self._folder / name):
                 found = self._read_table(table, self.tables[name])
+                timestamps = found.get("timestamp", Unread("no timestamp"))
                 found |= dict.fromkeys(self._cameras, Unread("no files"))
-                for key in self._recorded_cameras:
-                    found[key] = self._video(key, found, self.tables[name], stack)
+                for key in sorted(self._recorded_cameras):
+                    found[key] = self._video(key, timestamps, self.tables[name], stack)
             yield found
 
     def _read_table(self, table: "ParquetFile", episodes: _Episodes) -> dict[str, Array]:
@@ -190,6 +200,8 @@ class _Dataset:
         if (length := table.metadata.num_rows) != ends[-1] or not length:
             raise ValueError(f"it has {length} steps, but meta/episodes gives it {ends[-1]}")
         arrays.check_count(length, MAX_STEPS, "steps")
+        if lacking := sorted(self._pictures - set(table.schema_arrow.names)):
+            raise ValueError(f"it lacks {lacking}, whose dtype in {_INFO} is not 'video'")
         found: dict[str, Array] = {}
         for key in table.schema_arrow.names:
             if key not in self._columns:
@@ -199,7 +211,7 @@ class _Dataset:
             places = ends.searchsorted(first + np.arange(len(numbers)), "right")
             if not np.array_equal(np.take(list(episodes), places), numbers.ravel()):
                 raise ValueError("its episode_index does not agree with meta/episodes")
-        if "task_index" in found and self._task_numbers:
+        if "task_index" in found:
             found["task_index"] = self._task_index(found["task_index"])
         return found | {"episode_ends": ends}
 
@@ -210,19 +222,21 @@ class _Dataset:
                 raise ValueError(f"its task_index {min(unknown)} is not in meta/tasks")
             return Piece(step, np.array([self._task_numbers[number] for number in stored]))
 
-        return Piecewise(column.shape[:1], np.dtype("int64"), load, Discrete(max(self._tasks) + 1))
+        spec = Discrete(max(self._tasks, default=0) + 1)
+        numbers = Piecewise(column.shape[:1], np.dtype("int64"), load, spec)
+        if len(self._tasks) < 2:  # it is then not read by default, so a lost task would not show
+            for _ in arrays.blocks(numbers):
+                pass
+        return numbers
 
-    def _video(self, key: str, found: Arrays, episodes: _Episodes, stack: ExitStack) -> Array:
+    def _video(self, key: str, timestamps: Array, episodes: _Episodes, stack: ExitStack) -> Array:
         clips, start = [], 0
         for length, videos in episodes.values():
             name, seconds = videos[key]
             clips.append(Clip(start, start + length, self._path(name), seconds))
             start += length
 
-        def timestamps(clip: Clip) -> np.ndarray:
-            return found["timestamp"][clip.start : clip.stop].ravel()
-
         camera = stack.enter_context(Camera(clips, self._fps, self._cameras[key], timestamps))
         if key not in self._examples:
             self._examples[key] = camera.frame(0)
-        return pictures.frames(start, self._examples[key], camera.frame)
+        return pictures.Frames(start, self._examples[key], camera.frame)

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 import re
+import string
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -48,11 +49,24 @@ def skip(member: IO[bytes], nbytes: int) -> None:
         member.read(min(2**22, nbytes - done))
 
 
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """A zip's directory has no checksum, and damage there can rename a member or hide the next."""
+    with ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        for entry in archive.infolist():
+            if b"PK\1\2" in entry.extra + entry.comment:
+                raise ValueError("its directory is damaged")
+            if not entry.filename.endswith((".npy", *string.digits)):  # as data is, when it is read
+                archive.open(entry).close()  # which compares the name with the member's own
+        stack.pop_all()
+    return archive
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[Arrays]:
     begun: dict[zipfile.ZipInfo, IO[bytes]] = {}
     with blame(path, _KIND):
-        archive = zipfile.ZipFile(path)
+        archive = open_zip(path)
     with archive:
         with blame(path, _KIND):
             if REPLAY_HEADER in archive.namelist():

@@ -83,4 +83,4 @@ class Column:
         if not self._is_picture:
             return Piecewise((length, *first.shape[1:]), first.dtype, arrays.in_order(batches))
         files = Piecewise((length,), np.dtype(object), arrays.in_order(batches))
-        return pictures.frames(length, first, lambda step: self._decode(*files[step : step + 1]))
+        return pictures.Frames(length, first, lambda step: self._decode(*files[step : step + 1]))

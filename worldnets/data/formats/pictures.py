@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from worldnets.data import arrays
-from worldnets.data.arrays import Array, Arrays, Piece, Piecewise, Unread
+from worldnets.data.arrays import Array, Arrays, Unread
 from worldnets.data.recording import require
 from worldnets.spaces import Image
 
@@ -36,10 +36,25 @@ def decode(data: bytes) -> np.ndarray:
     return pixels.reshape(*pixels.shape[:2], -1)
 
 
-def frames(length: int, example: np.ndarray, frame: Callable[[int], np.ndarray]) -> Piecewise:
+class Frames:
     """The array of `frame(step)`, each of which is like `example`."""
-    spec = Image(example.shape, example.dtype, "HWC")
-    return Piecewise((length, *spec.shape), example.dtype, lambda t: Piece(t, frame(t)[None]), spec)
+
+    def __init__(
+        self, length: int, example: np.ndarray, frame: Callable[[int], np.ndarray]
+    ) -> None:
+        self.shape, self.dtype, self._frame = (length, *example.shape), example.dtype, frame
+        self.spec = Image(example.shape, example.dtype, "HWC")
+
+    def __getitem__(self, steps: slice) -> np.ndarray:
+        wanted = range(self.shape[0])[steps]
+        result = np.empty((len(wanted), *self.spec.shape), self.dtype)
+        for place, step in zip(result, wanted, strict=True):
+            frame = self._frame(step)
+            if (frame.shape, frame.dtype) != (place.shape, place.dtype):
+                found, first = (f"{x.dtype} {x.shape}" for x in (frame, place))
+                raise ValueError(f"frame {step} is {found}, but the first is {first}")
+            place[:] = frame
+        return result
 
 
 def decoded(found: Arrays) -> Arrays:
@@ -63,4 +78,4 @@ def _decoded(key: str, array: Array, is_aloha: bool) -> Array:
     def frame(step: int) -> np.ndarray:
         return decode(bytes(array[step : step + 1][0]))[..., ::order]
 
-    return frames(array.shape[0], frame(0), frame)
+    return Frames(array.shape[0], frame(0), frame)

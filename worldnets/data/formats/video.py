@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,7 +36,7 @@ class Camera(ExitStack):
 
     Args:
         info: What LeRobot says about the camera's videos.
-        timestamps: Gives those of a clip's steps, for one that has more frames than steps.
+        timestamps: Of the table's steps, for a clip that has more frames than steps.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Camera(ExitStack):
         clips: Sequence[Clip],
         fps: float,
         info: Mapping[str, Any],
-        timestamps: Callable[[Clip], np.ndarray],
+        timestamps: arrays.Array,
     ) -> None:
         super().__init__()
         self._av = require("av", "lerobot")
@@ -116,7 +116,9 @@ class Camera(ExitStack):
         steps = clip.stop - clip.start
         if self._count in (steps, 0):  # a fragmented file does not count its frames
             return range(steps)
-        positions = np.rint(self._timestamps(clip) * self._fps).astype(int)
+        positions = np.rint(self._timestamps[clip.start : clip.stop].ravel() * self._fps).astype(
+            int
+        )
         if (np.diff([-1, *positions, self._count]) < 1).any():
             raise ValueError(f"an episode has {self._count} frames for {steps} steps")
         return positions.tolist()

@@ -19,7 +19,8 @@ import numpy as np
 
 from worldnets.data import arrays
 from worldnets.data.arrays import Array, Arrays, Piece, Piecewise, Unread
-from worldnets.data.recording import Recording, blame, inside, require
+from worldnets.data.formats.npz import open_zip
+from worldnets.data.recording import Recording, blame, confined, require
 from worldnets.spaces import Image
 
 _KIND, _ENDS, _METADATA = "zarr replay buffer", "meta/episode_ends", "/.zarray"
@@ -67,11 +68,12 @@ def _folder(path: Path) -> tuple[list[str], Read]:
             raise ValueError(f"{name} has chunks, but no .zarray")
         elif links := [sub for sub in subfolders if Path(folder, sub).is_symlink()]:
             raise ValueError(f"{name}/{links[0]} is a link; move the folder itself here")
-    return sorted(names), lambda name: inside(path, name, _ENDS + _METADATA).read_bytes()
+    locate = confined(path, _ENDS + _METADATA)
+    return sorted(names), lambda name: locate(name).read_bytes()
 
 
 def _zip(path: Path, stack: ExitStack) -> tuple[list[str], Read]:
-    archive = stack.enter_context(zipfile.ZipFile(path))
+    archive = stack.enter_context(open_zip(path))
     files = {name for name in archive.namelist() if name.endswith(_METADATA)}
 
     def read(name: str) -> bytes:
