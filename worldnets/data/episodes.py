@@ -42,16 +42,16 @@ class Timeline:
 
     Attributes:
         alignment: The rule's, which is None only if the lengths leave no choice.
-        has_next: Whether `next_*` arrays hold the observation after each step.
+        next_keys: The `next_*` arrays, if they hold the observation after each step.
     """
 
     def __init__(self, recording: Recording, arrays: Arrays, layout: Layout, rule: Rule) -> None:
         self._arrays, self._layout, self.alignment = arrays, layout, rule.alignment
         self._length = layout.length(arrays, rule)
-        self.flags, self.has_next = Flags(arrays, self._length, rule), self._has_next()
+        self.flags, self.next_keys = Flags(arrays, self._length, rule), self._find_next_keys()
         spans = self._checked(self.flags.spans())
-        has_final = np.full(len(spans.starts), self.has_next)
-        if self.has_next and not recording.is_episode:
+        has_final = np.full(len(spans.starts), bool(self.next_keys))
+        if self.next_keys and not recording.is_episode:
             spans, has_final = self._cut_at_jumps(spans)
 
         actions = self._entries(layout.actions, spans, self.alignment == "before")
@@ -65,14 +65,12 @@ class Timeline:
         columns = (place.tolist() for place in places)
         self.episodes = [Episode(recording, *values) for values in zip(*columns, strict=True)]
 
-    def _has_next(self) -> bool:
+    def _find_next_keys(self) -> list[str]:
         arrays, layout = self._arrays, self._layout
-        pairs = [(arrays[key], arrays.get(naming.next_key(key))) for key in layout.obs.values()]
-        return (
-            self.alignment == "after"
-            and all(led_to is not None and led_to.shape == seen.shape for seen, led_to in pairs)
-            and all(arrays[key].shape[0] == self._length for key in layout.sources.values())
-        )
+        shapes = {naming.next_key(key): arrays[key].shape for key in layout.obs.values()}
+        are_there = all(key in arrays and arrays[key].shape == shapes[key] for key in shapes)
+        are_full = all(arrays[key].shape[0] == self._length for key in layout.sources.values())
+        return list(shapes) if self.alignment == "after" and are_there and are_full else []
 
     def _checked(self, spans: Spans) -> Spans:
         """`spans`, less those that are empty."""

@@ -46,9 +46,8 @@ class StepReader:
         """The flags, and those columns of `specs` that the data has, a few megabytes at a time."""
         layout, seen = self._layout, self.observations(episode)
         sources = {name: key for name, key in layout.sources.items() if name in specs}
-        size = block_steps(
-            sum(max(layout.step_bytes[k], math.prod(specs[k].shape)) for k in sources)
-        )
+        sizes = (max(layout.step_bytes[name], math.prod(specs[name].shape)) for name in sources)
+        size = block_steps(sum(sizes))
         for start in range(0, seen, size):
             is_end = start + size >= seen
             times = range(start, self.length(episode) if is_end else start + size)
@@ -58,8 +57,9 @@ class StepReader:
             if is_end:
                 rows["is_last"][-1], rows["is_terminal"][-1] = True, episode.is_terminal
                 rows["obs_missing"][-1] = self.has_placeholder(episode)
-            for name in specs.keys() & sources.keys():  # a caller may drop some on the way
-                key = sources[name]
+            for name, key in sources.items():
+                if name not in specs:  # a caller may drop columns on the way
+                    continue
                 if name in layout.actions:
                     rows[name] = self._actions(episode, arrays, key, times, specs[name])
                 elif name in layout.rewards:
@@ -74,13 +74,10 @@ class StepReader:
         first, stop = (episode.start + t * self._stride for t in (times.start, times.stop))
         parts = [arrays[key][min(first, episode.stop) : min(stop, episode.stop) : self._stride]]
         if episode.has_next and episode.stop in range(first, stop, self._stride):
-            is_extra = key in self._layout.extras
-            final = (
-                blank(spec, 1)
-                if is_extra
-                else arrays[naming.next_key(key)][episode.stop - 1 : episode.stop]
-            )
-            parts.append(final)
+            if key in self._layout.extras:
+                parts.append(blank(spec, 1))
+            else:
+                parts.append(arrays[naming.next_key(key)][episode.stop - 1 : episode.stop])
         if sum(map(len, parts)) < len(times):
             parts.append(parts[-1][-1:])
         values = np.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -103,9 +100,7 @@ class StepReader:
             values = np.concatenate([values, filling]).reshape(-1, self._stride, *values.shape[1:])
         values = _with_shape(_as_whole(key, actions.from_one_hot(values, spec), spec), spec)
         if values.shape[1:] != spec.shape:
-            raise ValueError(
-                f"each {key!r} has shape {values.shape[1:]}, but its space {spec.shape}"
-            )
+            raise ValueError(f"{key!r} must have shape {spec.shape}, got {values.shape[1:]}")
         values = actions.unscaled(values, spec) if self._is_scaled else values
         return values if times.start else np.concatenate([blank(spec, 1), values])
 

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from worldnets.data import naming
-from worldnets.data.arrays import Arrays
+from worldnets.data.arrays import Arrays, Unread
 from worldnets.data.episodes import Timeline
 from worldnets.data.layout import Layout
 from worldnets.data.recording import Recording
@@ -31,21 +30,20 @@ class Summary:
         if len(files) == 1:
             self.place = str(*files.values())
         self._layout, self._tasks = layout, recordings[0].tasks
-        self._reasons = {key: getattr(array, "reason", "") for key, array in arrays.items()}
-        self._rules: dict[str, None] = {}
+        self._reasons = {
+            k: f" ({x.reason})" if isinstance(x, Unread) else "" for k, x in arrays.items()
+        }
+        self._rules: dict[str, None] = {}  # an ordered set
         self.has_terminal = False
 
     def note(self, writer: str, timeline: Timeline, is_stated: bool) -> None:
         alignment = timeline.alignment
         if not self._rules:
             self.writer, self.alignment = writer, alignment or "before"
-            self._marks = timeline.flags.keys
-            self._final = (
-                list(map(naming.next_key, self._layout.obs.values())) if timeline.has_next else []
-            )
-            used = {*self._layout.sources.values(), *self._marks.values(), *self._final}
+            self._flags, self._final = timeline.flags.keys, timeline.next_keys
+            used = {*self._layout.sources.values(), *self._flags.values(), *self._final}
             self.unused = [key for key in self._reasons if key not in used]
-            has_keys = bool(self._marks.keys() & {"discount", "is_first"})
+            has_keys = bool(self._flags.keys() & {"discount", "is_first"})
             self.is_like_dreamer = writer == "unknown" and alignment == "before" and has_keys
         self.has_terminal |= timeline.flags.terminals is not None
         if alignment is None:
@@ -60,25 +58,23 @@ class Summary:
         sources = {name: key for name, key in self._layout.sources.items() if name in specs}
         table = [(name, _describe(specs[name], name, key)) for name, key in sources.items()]
         table += [("alignment", rule) for rule in self._rules]
-        lines = {
-            "flags": ", ".join(self._marks.values()),
-            "last obs": ", ".join(self._final),
-            "obs_missing": f"{placeholders:,} last steps, whose rewards and true ends are kept"
-            if placeholders
-            else "",
-            "stride": f"{stride}, with actions stacked and rewards summed" if stride > 1 else "",
-            "tasks": _listed([f"{number}: {text!r}" for number, text in self._tasks.items()]),
-            "left out": _listed(
-                [f"{key} ({why})" if (why := self._reasons[key]) else key for key in self.unused]
-            ),
+        if placeholders:
+            table.append(("obs_missing", f"{placeholders:,} last steps, kept with a placeholder"))
+        if stride > 1:
+            table.append(("stride", f"{stride}, with actions stacked and rewards summed"))
+        lists = {
+            "flags": list(self._flags.values()),
+            "last obs": self._final,
+            "tasks": [f"{number}: {text!r}" for number, text in self._tasks.items()],
+            "left out": [key + self._reasons[key] for key in self.unused],
         }
-        table += [(name, text) for name, text in lines.items() if text]
+        table += [(name, _listed(items)) for name, items in lists.items() if items]
         width = max(len(name) for name, _ in table)
         each = " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
-        head = (
-            f"{self.place}: {len(lengths):,} episodes of {each} time steps, {sum(lengths):,} in all"
+        head = f"{len(lengths):,} episodes of {each} time steps, {sum(lengths):,} in all"
+        return "\n".join(
+            [f"{self.place}: {head}", *(f"  {k:<{width}}  {text}" for k, text in table)]
         )
-        return "\n".join([head, *(f"  {name:<{width}}  {text}" for name, text in table)])
 
 
 def _describe(spec: Spec, name: str, key: str) -> str:

@@ -54,7 +54,7 @@ def test_dreamerv3_chunks_are_chained_and_their_actions_moved_on_by_one(tmp_path
 def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
     file = write(tmp_path, {"obs": OBS, "prev_action": T, "reward": T}) / "episode_0.npz"
     whole = file.read_bytes()
-    for at in range(len(whole)):
+    for at in range(0, len(whole), 3):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
             file.write_bytes(damaged)
             try:

@@ -1,18 +1,19 @@
 """Arrays, tensors and lists in nested dicts."""
 
+import functools
 from collections.abc import Mapping
 from contextlib import nullcontext
 
 import numpy as np
 
 from worldnets import _tree
-from worldnets.data.arrays import Rows, as_array
+from worldnets.data.arrays import Arrays, Rows, as_array
 from worldnets.data.recording import Recording
 
 
 def recording(episode: object, label: str, copy: bool = False) -> Recording:
     arrays = {key: array.copy() if copy else array for key, array in flat(episode, label).items()}
-    return Recording(label, None, lambda: nullcontext(arrays))
+    return Recording(label, None, functools.partial(nullcontext[Arrays], arrays))
 
 
 def flat(episode: object, label: str) -> Rows:

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import struct
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
