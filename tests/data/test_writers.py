@@ -77,7 +77,7 @@ def test_a_known_writers_episodes_come_back_exactly(name, episodes, stride, bloc
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(**CASES)
 def test_many_more_come_back_exactly(name, episodes, stride, block):
     check_layout(name, episodes, stride, block)

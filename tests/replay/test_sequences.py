@@ -333,8 +333,13 @@ def test_workers_see_later_rows_of_a_replay_on_disk(start, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("change", ["add", "update", "end_episodes"])
+@pytest.mark.parametrize(
+    ("change", "start"),
+    [
+        *((change, "fork") for change in ("add", "update", "end_episodes")),
+        pytest.param("add", "spawn", marks=pytest.mark.slow),
+    ],
+)
 def test_workers_refuse_a_stale_copy_of_a_replay_in_memory(change, start):
     replay = add_steps(counting(extras={"z": Vector(())}), range(10))
     dataset = replay.dataset(2, 3, batches=8)

@@ -129,8 +129,10 @@ class Columns:
             low, high = self._choices[name]
             if np.count_nonzero(outside := (array < low) | (array > high)):
                 refuse(outside, f"be from {low} to {high}")
-        if bounds and bounds.are_far_from(used := array if unused is None else array[~unused]):
-            raise bounds.refusal(name, used)
+        if bounds and bounds.are_far_from(array):
+            used = array if unused is None else array[~unused]
+            if bounds.are_far_from(used):
+                raise bounds.refusal(name, used)
         if not converts and not gaps:
             return array
         with np.errstate(all="ignore"):

@@ -190,6 +190,18 @@ def test_too_few_frames_are_refused(v2, v3):
             from_episodes(folder)
 
 
+def test_an_episode_is_found_where_it_lies_though_the_converter_named_another_table(v3):
+    import pyarrow.parquet
+
+    listing = v3 / "meta/episodes/chunk-000/file-000.parquet"
+    entries = pyarrow.parquet.read_table(listing).to_pydict()
+    layouts.write_table(listing, entries | {"data/file_index": [0, 7, 0]})
+    assert_holds(from_episodes(v3), WANTED, 3)
+    change(v3, data_path="../{file_index}.parquet")
+    with pytest.raises(ValueError, match="lies outside"):
+        EpisodeFolder(v3)
+
+
 def test_episodes_that_share_a_table_must_lie_where_they_are_listed(v3):
     parts = [layouts.lerobot_columns(EPISODES[n], n) for n in (1, 0)]
     layouts.write_table(v3 / "data/chunk-000/file-000.parquet", layouts.joined(parts, dict))

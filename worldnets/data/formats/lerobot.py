@@ -1,6 +1,6 @@
 """LeRobot datasets, v2.0 to v3.0. Each table of steps is a recording, with its videos.
 
-Real datasets misstate their totals, splits and shapes, so those are taken from the data itself.
+Real datasets misstate their totals, splits, shapes and tables, so the data itself decides.
 """
 
 import functools
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
 
 _INFO, _KIND = "meta/info.json", "part of a LeRobot dataset"
+_TABLES = "data/*/[!.]*.parquet"
 _FIELD = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")  # all of `str.format` that a template may use
 _MAX_TEXT_BYTES = 2**28
 _ONLY_TASK = {"task_index": 0, "task": ""}  # of a dataset that lists none
@@ -81,6 +82,8 @@ class _Dataset:
         with blame(folder / _INFO, _KIND):
             self._read_info(json.loads(self._text(_INFO)))
         self.tables: dict[str, _Episodes] = defaultdict(dict)
+        self._stored = sorted(file.relative_to(folder).as_posix() for file in folder.glob(_TABLES))
+        self._homes = self._find_homes() if self._is_v3 else {}
         index = "meta/episodes" if self._is_v3 else "meta/episodes.jsonl"
         with blame(folder / index, _KIND):
             for entry in sorted(self._entries(index), key=lambda e: _whole(e["episode_index"])):
@@ -140,15 +143,30 @@ class _Dataset:
             seconds = None if begin is None or end is None else (begin, end)
             if seconds or not self._is_v3:
                 episode.videos[key] = _Video(file(self._video_path, prefix, video_key=key), seconds)
-        self.tables[file(self._data_path, "data")][number] = episode
+        table = file(self._data_path, "data")
+        if homes := self._homes.get(number):
+            self._path(table)  # which must not lead outside, even if it is not followed
+            table = table if table in homes else homes[0]
+        self.tables[table][number] = episode
+
+    def _find_homes(self) -> dict[int, list[str]]:
+        """The tables that hold each episode. LeRobot's converter and merger named wrong ones."""
+        homes = defaultdict(list)
+        for name in self._stored:
+            with blame(self._folder / name), parquet.open_table(self._path(name)) as table:
+                arrays.check_count(table.metadata.num_rows, MAX_STEPS, "steps")
+                column = parquet.Column(table, "episode_index", self._path).of(table)
+                for number in {
+                    n for _, ns in arrays.blocks(column) for n in np.unique(ns).tolist()
+                }:
+                    homes[number].append(name)
+        return homes
 
     def _check_listing(self) -> None:
         """A list of episodes that was cut at the end of a line is still valid JSON."""
         listed = sum(map(len, self.tables.values()))
-        if listed < self._total:
-            stored = self._folder.glob("data/*/[!.]*.parquet")
-            if unlisted := set(stored) - {self._folder / name for name in self.tables}:
-                raise ValueError(f"it lists only {listed} episodes, and not {min(unlisted)}")
+        if listed < self._total and (unlisted := set(self._stored) - self.tables.keys()):
+            raise ValueError(f"it lists only {listed} episodes, and not {min(unlisted)}")
 
     def _read_tasks(self) -> dict[int, int]:
         """The number in `tasks` of each of this dataset's."""

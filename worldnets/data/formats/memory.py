@@ -1,8 +1,8 @@
 """Arrays, tensors and lists in nested dicts."""
 
 import functools
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from worldnets.data.recording import Recording
 
 def recording(episode: object, label: str, copy: bool = False) -> Recording:
     arrays = {key: array.copy() if copy else array for key, array in flat(episode, label).items()}
-    return Recording(label, None, functools.partial(nullcontext[Arrays], arrays))
+    return Recording(label, None, functools.partial(_open, arrays))
+
+
+@contextmanager
+def _open(arrays: Arrays) -> Iterator[Arrays]:
+    yield arrays
 
 
 def flat(episode: object, label: str) -> Rows:

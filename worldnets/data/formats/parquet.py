@@ -57,6 +57,8 @@ class Column:
 
     def __init__(self, table: "ParquetFile", key: str, locate: Callable[[str], Path]) -> None:
         self._key, self._locate = key, locate
+        if key not in table.schema_arrow.names or not table.metadata.num_rows:
+            raise ValueError(f"it has no values of {key!r}")
         cell = next(_batches(table, key, 1))
         fields = {cell.type.field(number).name for number in range(cell.type.num_fields)}
         self._is_picture = fields == {"bytes", "path"}
