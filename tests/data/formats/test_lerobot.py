@@ -109,6 +109,8 @@ def test_links_as_in_hugging_faces_cache_are_followed_and_others_are_not(v2):
         ({"codebase_version": "v1.6"}, "info.json.*v1.6"),
         ({"features": {CAMERA: {"dtype": "video", "shape": [10**6, 10**6, 3]}}}, "limit"),
         ({"features": {CAMERA: 3}}, "info.json"),
+        ({"video_path": "movies/{video_key}.mp4"}, "leads to no video of"),
+        ({"features": {CAMERA: {"dtype": "Video", "shape": [16, 16, 3]}}}, "is not 'video'"),
     ],
 )
 def test_bad_information_is_refused(v2, changes, message):
@@ -174,11 +176,30 @@ def test_a_bad_column_is_named(v2, changes, message):
         from_episodes(v2)
 
 
+@pytest.mark.parametrize("text", ["", '{"task_index": 0, "task": "push"}'])
+def test_a_lost_task_is_refused(v2, text):
+    (v2 / "meta/tasks.jsonl").write_text(text)
+    with pytest.raises(ValueError, match="is not in meta/tasks"):
+        EpisodeFolder(v2)
+
+
 def test_too_few_frames_are_refused(v2, v3):
     for folder, file in (v2, VIDEO), (v3, V3_VIDEO):
         layouts.write_video(folder / file, truth.frames(EPISODES[0].obs[:5]))
         with pytest.raises(ValueError, match=f"{file}.*(5 frames for 6 steps|absent)"):
             from_episodes(folder)
+
+
+def test_an_episode_is_found_where_it_lies_though_the_converter_named_another_table(v3):
+    import pyarrow.parquet
+
+    listing = v3 / "meta/episodes/chunk-000/file-000.parquet"
+    entries = pyarrow.parquet.read_table(listing).to_pydict()
+    layouts.write_table(listing, entries | {"data/file_index": [0, 7, 0]})
+    assert_holds(from_episodes(v3), WANTED, 3)
+    change(v3, data_path="../{file_index}.parquet")
+    with pytest.raises(ValueError, match="lies outside"):
+        EpisodeFolder(v3)
 
 
 def test_episodes_that_share_a_table_must_lie_where_they_are_listed(v3):
