@@ -87,8 +87,8 @@ def test_it_learns_a_bandit_with_mixed_actions():
     actions = {"arm": Discrete(3), "force": Vector(1, low=0, high=4)}
     model = wn.create_model("tdmpc2", Vector(1), actions, width=32, latent_dim=8, discount=0.0)
     agent = wn.TDMPC2(model)
-    learn = learner(agent, agent.make_optimizer(1e-2))
-    for _ in range(120):
+    learn = learner(agent, agent.make_optimizer(3e-3))
+    for _ in range(200):
         batch = random_batch(model, 64, 2)
         chosen = batch["prev_action"]
         batch["reward"] = 2.0 * (chosen["arm"] == 1) - (chosen["force"][..., 0] - 3).square()

@@ -37,7 +37,7 @@ from worldnets.observations.actions import action_schema, with_old_clipping
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.own import KeyedEncoder
 from worldnets.saveable import Description
-from worldnets.spaces import Schema
+from worldnets.spaces import Image, Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.states import map_tensors
@@ -152,8 +152,10 @@ class WorldModel(Model, FastModule, Upgrading):
             "representation": config.representation_weight,
             **({} if self.reward is None else {"reward": config.reward_weight}),
             **({} if self.continuation is None else {"continue": config.continue_weight}),
-            **{self.obs_space.label(key): config.obs_weight for key in self._decoded},
         }
+        for key in self._decoded:
+            factor = 1 if isinstance(self.obs_space.leaves[key], Image) else config.vector_weight
+            self.loss_weights[self.obs_space.label(key)] = factor * config.obs_weight
         self._add_objectives({**config._build_objectives(embed_dim), **(objectives or {})})
 
     def _add_objectives(self, objectives: Mapping[str, nn.Module]) -> None:

@@ -13,7 +13,8 @@ from worldnets.layers.base import evaluating
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.model import Draw, Output
 from worldnets.models.tdmpc2.model import TDMPC2Model
-from worldnets.models.tdmpc2.networks import PolicyPrior, initialize
+from worldnets.models.tdmpc2.networks import initialize
+from worldnets.models.tdmpc2.policy import PolicyPrior, Proposal
 from worldnets.observations.actions import decode_actions
 from worldnets.planning import MPPI
 from worldnets.spaces.batch import Batch
@@ -94,16 +95,18 @@ class TDMPC2(Agent):
 
         with torch.no_grad():
             future = self._pair(
-                self.target_q, encoded[:, 1:], self._draw(encoded[:, 1:], draw)[0], draw
+                self.target_q, encoded[:, 1:], self._draw(encoded[:, 1:], draw).codes, draw
             ).amin(0)
             goes_on = ~batch.get("is_terminal", torch.zeros_like(batch["is_first"]))[:, 1:].bool()
             target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
         value_loss = seen.weights * model.scalar(self.q(seen.joints)).loss(target).mean(0)
 
         features = torch.cat((encoded[:, :1], seen.predicted), 1).detach()
-        codes, entropy = self._draw(features, draw)
+        codes, entropy, log_probs = self._draw(features, draw)
         q = self._pair(self.q, features, codes, draw).mean(0)
         gain = q / self._next_scale(q[:, 0]) + self.entropy_weight * entropy
+        if self.policy.choices:
+            gain = gain + (log_probs * self._best_rival(features, codes, draw)).sum(-1)
         weights = torch.cat((torch.ones_like(q[:, :1]), model.config.rho * seen.weights), 1)
 
         losses = seen.losses | {"value": value_loss, "policy": -weights * gain}
@@ -117,7 +120,7 @@ class TDMPC2(Agent):
     if TYPE_CHECKING:
         __call__ = forward
 
-    def _draw(self, features: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+    def _draw(self, features: Tensor, draw: Draw) -> Proposal:
         return self.policy(*self.model.split(features), **draw)
 
     def _pair(self, q: EnsembleMLP, features: Tensor, codes: Tensor, draw: Draw) -> Tensor:
@@ -128,6 +131,13 @@ class TDMPC2(Agent):
         return self.model.scalar(
             q(self.model.joint(features, codes), only=order.argsort()[:2], frozen=True)
         ).mean
+
+    @torch.no_grad()
+    def _best_rival(self, features: Tensor, codes: Tensor, draw: Draw) -> Tensor:
+        """Q has no gradient between choices, so the policy imitates the best of a few."""
+        rivals = self.policy.rivals(codes, **draw)
+        values = self._pair(self.q, features.expand(len(rivals), *features.shape), rivals, draw)
+        return rivals.take_along_dim(values.mean(0).argmax(0)[None, ..., None], 0)[0]
 
     def _next_scale(self, q: Tensor) -> Tensor:
         """The scale after it has moved toward the spread of `q`. Only training keeps the move."""
@@ -154,10 +164,12 @@ class TDMPC2(Agent):
             planner = self.planner(draw.get("generator"))
             planner.explore = self.training and draw.get("sample", True)
             with evaluating(self.q):
-                action, plan = planner(now, state and state.plan, is_first, generator=draw.get("generator"))
+                action, plan = planner(
+                    now, state and state.plan, is_first, generator=draw.get("generator")
+                )
             codes = model.encode_actions(action)
         else:
-            codes, _ = self._draw(now.features, draw)
+            codes = self._draw(now.features, draw).codes
         _, mask = model.split(now.features)
         if mask is not None or not self.plan:
             action = decode_actions(model.action_space, codes if mask is None else codes * mask)
@@ -173,8 +185,8 @@ class TDMPC2(Agent):
             elites=config.elites,
             iterations=config.iterations or (6 if model.action_dim < 20 else 8),
             proposals=config.proposals,
-            actor=lambda z: decode_actions(model.action_space, self._draw(z, draw)[0]),
-            critic=lambda z: self._pair(self.q, z, self._draw(z, draw)[0], draw).mean(0),
+            actor=lambda z: decode_actions(model.action_space, self._draw(z, draw).codes),
+            critic=lambda z: self._pair(self.q, z, self._draw(z, draw).codes, draw).mean(0),
             hard_ends=True,
             published=self.authors_planner,
         )

@@ -3,13 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldnets._tensors import noise_like
-from worldnets.distributions.draws import draw_one_hot
-from worldnets.distributions.gaussian import HALF_LOG_2PI
-from worldnets.functional import upcast
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.cnn import CNN
 from worldnets.layers.linear import EnsembleLinear
@@ -18,12 +13,10 @@ from worldnets.layers.norm import LayerNorm, SimNorm
 from worldnets.layers.shift import random_shift
 from worldnets.models.tdmpc2.config import Config
 from worldnets.observations import keys
-from worldnets.observations.actions import action_specs
 from worldnets.observations.images import as_pictures
-from worldnets.spaces import Discrete, Image, Schema
+from worldnets.spaces import Image, Schema
 
 _SIDE, _SMALLEST_SIDE = 64, 25
-_CHOICE_ENTROPY = 30  # a saturated softmax gets no gradient, so a choice needs a larger bonus
 
 
 def head(input_dim: int, width: int, output_dim: int) -> MLP:
@@ -93,59 +86,3 @@ class Encoder(Composite):
             pictures = random_shift(pictures, 3, generator) if sample else pictures
             parts.append(cnn(pictures).flatten(-3))
         return self.join(torch.cat((*parts, *task), -1))
-
-
-class PolicyPrior(Composite):
-    """Features to action codes `(*B, A)` with their gradient, and their entropy bonus `(*B)`.
-
-    A continuous value is a normal draw squashed by tanh. A choice is a straight-through one-hot.
-    """
-
-    def __init__(self, input_dim: int, width: int, action_space: Schema) -> None:
-        super().__init__()
-        specs = action_specs(action_space).values()
-        # Each choice is a group of the code, and so is each continuous key.
-        self.groups = [
-            group
-            for spec in specs
-            for group in (
-                [(n, True) for n in spec.n * (spec.width // sum(spec.n))]
-                if isinstance(spec, Discrete)
-                else [(spec.width, False)]
-            )
-        ]
-        self.action_dim = sum(size for size, _ in self.groups)
-        self.continuous_dim = sum(size for size, is_choice in self.groups if not is_choice)
-        self.mlp = head(input_dim, width, self.action_dim + self.continuous_dim)
-
-    def forward(
-        self,
-        features: Tensor,
-        mask: Tensor | None,
-        sample: bool = True,
-        generator: torch.Generator | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        centres, spreads = upcast(self.mlp(features)).split(
-            [self.action_dim, self.continuous_dim], -1
-        )
-        log_std = -10 + 6 * (spreads.tanh() + 1)
-        noise = noise_like(torch.randn, log_std, generator) if sample else torch.zeros_like(log_std)
-        if mask is not None:
-            centres, log_std, noise = centres * mask, log_std * mask, noise * mask
-        # The authors scale the log-probability by the number of actions, and tanh's term cancels.
-        used = self.continuous_dim if mask is None else mask.sum(-1)
-        entropy = used * (noise.square() / 2 + log_std + HALF_LOG_2PI).sum(-1)
-
-        codes, offsets = [], log_std.exp() * noise
-        pieces = centres.split([size for size, _ in self.groups], -1)
-        for centre, (size, is_choice) in zip(pieces, self.groups, strict=True):
-            if is_choice:
-                uniform = noise_like(torch.rand, centre[..., 0], generator) if sample else None
-                codes.append(draw_one_hot(centre, uniform, 0.0))
-                entropy = entropy - _CHOICE_ENTROPY * (
-                    centre.softmax(-1) * F.log_softmax(centre, -1)
-                ).sum(-1)
-            else:
-                codes.append((centre + offsets[..., :size]).tanh())
-                offsets = offsets[..., size:]
-        return torch.cat(codes, -1), entropy

@@ -147,6 +147,8 @@ class Fields(Settings):
     """The weight of the KL that trains the posterior."""
     obs_weight: float = 1.0
     """The weight of each reconstructed key."""
+    vector_weight: float = 1.0
+    """A further factor for the keys that are no images, whose few values would count for little."""
     reward_weight: float = 1.0
     """The weight of the reward loss."""
     continue_weight: float = 1.0

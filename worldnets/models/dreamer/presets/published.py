@@ -6,25 +6,29 @@ from typing import Any
 from worldnets.models.dreamer.presets.config import Config
 from worldnets.settings import by_size
 
-# What every preset changes at the size "tiny".
-_TINY: dict[str, Any] = {
-    "tiny": True,
-    "deter": 64,
-    "hidden": 64,
-    "units": 64,
-    "stoch": 8,
-    "classes": 8,
-    "bins": 63,
+# What every preset changes at the size "tiny". Small tasks need a precise state more than a
+# robust one: hence the low floor under the KL, and the weight on vectors.
+_TINY: dict[str, Any] = {"tiny": True, "deter": 128, "hidden": 64, "units": 64, "depth": 4}
+_TINY |= {"stoch": 16, "classes": 8, "bins": 63, "kernel": 3, "blocks": 2}
+_TINY |= {"heads": 2, "kv_heads": 1, "window": 8, "prior_layers": 1}
+_TINY |= {"encoder_layers": 2, "decoder_layers": 2, "reward_layers": 1, "continue_layers": 1}
+_TINY |= {
+    "free_nats": 0.1,
+    "dynamics_weight": 1.0,
+    "representation_weight": 0.3,
+    "vector_weight": 30.0,
 }
-_TINY |= {"blocks": 2, "heads": 2, "kv_heads": 1, "window": 8, "depth": 4, "kernel": 3}
-_TINY |= {"prior_layers": 1, "encoder_layers": 2, "decoder_layers": 2}
-_TINY |= {"reward_layers": 1, "continue_layers": 1}
+_TINY_CORES = {"transformer": {"deter": 64}, "state_space": {"deter": 64, "core_layers": 2}}
 
 
 def _changed(config: Config, size: str, changes: dict[str, Any]) -> Config:
     """A preset at its size, with a user's changes, each of which must mean something to it."""
-    tiny = {k: x for k, x in _TINY.items() if size.lower() == "tiny" and not config._why_unused(k)}
-    config = dataclasses.replace(config, **tiny | changes)
+    if size.lower() == "tiny":
+        config = dataclasses.replace(config, **_TINY | _TINY_CORES.get(config.core, {}))
+        if config.norm == "rms":  # the Nature model, and those built on it
+            latent = "categorical" if changes.keys() & {"classes", "unimix"} else "gaussian"
+            config = dataclasses.replace(config, latent=latent, reward_output="symlog_two_hot")
+    config = dataclasses.replace(config, **changes)
     for name in changes:
         if setting := config._why_unused(name):
             raise ValueError(f"`{name}` means nothing to a model with {setting}; leave it out.")
