@@ -4,23 +4,17 @@ The peers come with the `peers` extra; one that is missing is skipped.
 """
 
 import argparse
-import itertools
-import os
-import platform
-import re
 import statistics
-import sys
 import time
 from pathlib import Path
 
 import torch
 from speed_workloads import CONTENDERS, OURS, WORKLOADS, Workload
+from timing import hardware, peak_bytes, seconds, warm_allocator
 from torch.utils.flop_counter import FlopCounterMode
 
 import worldnets as wn
 
-# With these, glibc keeps freed memory, so nobody is timed on the kernel's page faults.
-WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**35)}
 PRESETS = ["dreamer_v3", "dreamer_v3_2023", "dreamer_v2", "r2dreamer"]
 BARS = {
     "captured": ("worldnets, one graph", "#032f66"),
@@ -31,15 +25,6 @@ BARS = {
     "torchrl-tuned": ("TorchRL, compiled", "#a8600f"),
     "torchrl": ("TorchRL", "#ecc48f"),
 }
-
-
-def seconds(job, device):
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    job()
-    wait()
-    return time.perf_counter() - start
 
 
 def matrix_rate(device, dtype):
@@ -53,20 +38,6 @@ def matrix_rate(device, dtype):
         lambda: torch.conv2d(images, kernel): 2 * len(images) * 32 * 32 * kernel.numel(),
     }
     return max(count / seconds(job, device) for job, count in flops.items() for _ in range(15))
-
-
-def peak_bytes(job, device):
-    """The most memory that the job's tensors hold at once."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        job()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        job()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    changes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
-    return max(itertools.accumulate(changes, initial=0))
 
 
 def race(workload, names, rounds):
@@ -136,15 +107,6 @@ def draw(table, title, path):
     figure.savefig(path, dpi=110)
 
 
-def hardware(device):
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    name = found[1] if found else platform.processor()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
-
-
 def parse_args():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -171,9 +133,8 @@ def parse_args():
 
 def main():
     args = parse_args()
-    if args.allocator == "warm" and sys.platform == "linux" and WARM_ALLOCATOR.keys() - os.environ:
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | WARM_ALLOCATOR)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs every start and stop
+    if args.allocator == "warm":
+        warm_allocator()
     only = [x for x in args.only if x in OURS or args.preset != "r2dreamer"]  # no peer has that one
     size = args.size or {"dreamer_v2": "", "dreamer_v3_2023": "S"}.get(args.preset, "12m")
     config = getattr(wn.presets, args.preset)(*filter(None, [size]))

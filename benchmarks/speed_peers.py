@@ -1,4 +1,4 @@
-"""The world models and agents of SheepRL 0.8.4 and TorchRL 0.14.1, at a worldnets preset's sizes.
+"""The world models and agents of SheepRL 0.8.4 and TorchRL 0.15, at a worldnets preset's sizes.
 
 Each is driven as its own training code drives it. `tune` applies the stock speed-ups: compiled
 steps and networks, and channels-last convolutions.

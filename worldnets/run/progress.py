@@ -1,5 +1,6 @@
 """How far a loop has come."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import SupportsFloat
@@ -27,9 +28,8 @@ class Progress:
         from tqdm import tqdm
 
         started = time.monotonic() - self.elapsed
-        with tqdm(
-            desc="Training", total=total, initial=self.steps, unit=unit, mininterval=1
-        ) as bar:
+        every = 1 if sys.stderr.isatty() else 30  # a log file keeps each redraw
+        with tqdm(None, "Training", total, initial=self.steps, unit=unit, mininterval=every) as bar:
             while not self.stopped and (done := self.done(total)) < 1:
                 yield done
                 self.elapsed = time.monotonic() - started

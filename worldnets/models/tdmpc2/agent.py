@@ -38,7 +38,6 @@ class TDMPC2(Agent):
         authors_planner: Search exactly as the authors do, without the two additions of `wn.MPPI`.
         entropy_weight: Of the policy's entropy bonus.
         value_weight: Of the Q heads' loss.
-        slow_rate: How far each `update_slow` moves the target Q heads.
 
     Attributes:
         scale: The running spread of Q values, which the policy's loss divides by.
@@ -46,7 +45,7 @@ class TDMPC2(Agent):
 
     model: TDMPC2Model
     scale: Tensor
-    _editable = "plan", "authors_planner", "entropy_weight", "value_weight", "slow_rate"
+    _editable = "plan", "authors_planner", "entropy_weight", "value_weight"
 
     def __init__(
         self,
@@ -56,7 +55,6 @@ class TDMPC2(Agent):
         authors_planner: bool = False,
         entropy_weight: float = 1e-4,
         value_weight: float = 0.1,
-        slow_rate: float = 0.01,
     ) -> None:
         super().__init__(model)
         if not isinstance(model, TDMPC2Model) or model.reward is None:
@@ -65,7 +63,7 @@ class TDMPC2(Agent):
                 f"{type(model).__name__}. Any other model with rewards works in wn.Dreamer."
             )
         config, joint = model.config, model.input_dim + model.action_dim
-        self.plan, self.authors_planner, self.slow_rate = plan, authors_planner, slow_rate
+        self.plan, self.authors_planner = plan, authors_planner
         self.entropy_weight, self.value_weight = entropy_weight, value_weight
         self.policy = PolicyPrior(model.input_dim, config.width, model.action_space)
         self.q = EnsembleMLP(
@@ -192,7 +190,7 @@ class TDMPC2(Agent):
         )
 
     def update_slow(self) -> None:
-        polyak_update(self.q, self.target_q, self.slow_rate)
+        polyak_update(self.q, self.target_q, self.model.config.slow_rate)
 
     def train(self, mode: bool = True) -> "TDMPC2":
         super().train(mode)

@@ -41,6 +41,8 @@ class Config(Settings):
     q_heads: int = 5
     dropout: float = 0.01
     """In the first block of each Q head."""
+    slow_rate: float = 0.01
+    """How far each update moves the target Q heads."""
     horizon: int = 3
     candidates: int = 512
     elites: int = 64
@@ -56,7 +58,7 @@ class Config(Settings):
                 "`latent_dim` must be a multiple of 8, and `q_heads` at least 2; got "
                 f"{self.latent_dim} and {self.q_heads}."
             )
-        for name in ("rho", "discount", "dropout"):
+        for name in ("rho", "discount", "dropout", "slow_rate"):
             if (getattr(self, name) or 0) > 1:
                 raise ValueError(f"`{name}` must be from 0 to 1, got {getattr(self, name)}.")
         if self.action_dims and self.task is None:
