@@ -9,7 +9,7 @@ from torch import nn
 import worldnets as wn
 from tests.models.dreamer4 import parts
 from tests.observations.samples import DREAMERS, PRESETS, random_batch, random_value, small
-from worldnets import dreamer4, objectives, rssm
+from worldnets import dreamer4, dynamics, objectives
 from worldnets.spaces import Discrete, Image, Vector
 
 ANY_LEADS = ((), (1,), (2, 3), (0,), (2, 0))
@@ -39,7 +39,7 @@ def floats(*shapes):
     return lambda _, *lead: tuple(torch.randn(*lead, *shape) for shape in shapes)
 
 
-class GaussianMean(rssm.Latent):
+class GaussianMean(dynamics.Latent):
     """`Latent` is a base class; this is the least that a subclass adds."""
 
     def draw(self, params, noise):
@@ -72,8 +72,8 @@ class LeakyCore(nn.Linear):
 
 
 def make_recurrent():
-    latent = rssm.GaussianLatent(4, 8, 2, hidden=6)
-    return wn.dynamics.RecurrentDynamics(LeakyCore(4 + 2 + 5, 4), latent, ACTIONS)
+    latent = dynamics.GaussianLatent(4, 8, 2, hidden=6)
+    return dynamics.RecurrentDynamics(LeakyCore(4 + 2 + 5, 4), latent, ACTIONS)
 
 
 def rssm_inputs(_, *lead):
@@ -106,7 +106,7 @@ def contexts(embed_dim=3):
 
 def make_sequence_core():
     layers = wn.MinGRU(3, 4), wn.TransformerBlock(4, 1, window=2)
-    return wn.dynamics.SequenceCore(3, 2, layers, hidden=5)
+    return dynamics.SequenceCore(3, 2, layers, hidden=5)
 
 
 def make_agent():
@@ -200,36 +200,38 @@ CASES = {
         )
     ],
     wn.MultiDecoder: [Case(lambda: wn.MultiDecoder.from_space(OBS, 5, **NARROW), floats((5,)))],
-    rssm.BlockGRUCore: [
-        Case(lambda: rssm.BlockGRUCore(8, 3, 2, 5, blocks=2), floats((8,), (3,), (2,)))
+    dynamics.BlockGRUCore: [
+        Case(lambda: dynamics.BlockGRUCore(8, 3, 2, 5, blocks=2), floats((8,), (3,), (2,)))
     ],
-    rssm.GRUCore: [
-        Case(lambda: rssm.GRUCore(8, 3, 2, 5), floats((8,), (3,), (2,))),
+    dynamics.GRUCore: [
+        Case(lambda: dynamics.GRUCore(8, 3, 2, 5), floats((8,), (3,), (2,))),
         Case(
-            lambda: rssm.GRUCore(8, 3, 2, 5, layer_norm=False),
+            lambda: dynamics.GRUCore(8, 3, 2, 5, layer_norm=False),
             floats((8,), (3,), (2,)),
             name="plain",
         ),
     ],
-    rssm.Latent: [Case(lambda: GaussianMean(4, 3, 2, (2,), hidden=6), floats((4,), (3,)))],
-    rssm.CategoricalLatent: [
-        Case(lambda: rssm.CategoricalLatent(4, 3, 2, 5, hidden=6), floats((4,), (3,)))
+    dynamics.Latent: [Case(lambda: GaussianMean(4, 3, 2, (2,), hidden=6), floats((4,), (3,)))],
+    dynamics.CategoricalLatent: [
+        Case(lambda: dynamics.CategoricalLatent(4, 3, 2, 5, hidden=6), floats((4,), (3,)))
     ],
-    rssm.GaussianLatent: [Case(lambda: rssm.GaussianLatent(4, 3, 2, hidden=6), floats((4,), (3,)))],
+    dynamics.GaussianLatent: [
+        Case(lambda: dynamics.GaussianLatent(4, 3, 2, hidden=6), floats((4,), (3,)))
+    ],
     wn.RSSM: per_preset(
         lambda preset: Case(
             lambda: make_dynamics(preset), rssm_inputs, MODE, slow=preset != "v1", name=preset
         ),
         DREAMERS,
     ),
-    wn.dynamics.ParallelDynamics: per_preset(
+    dynamics.ParallelDynamics: per_preset(
         lambda preset: Case(
             lambda: make_dynamics(preset), rssm_inputs, MODE, traced=False, name=preset
         ),
         ["transformer", "state_space"],
     ),
-    wn.dynamics.SequenceCore: [Case(make_sequence_core, floats((3, 3), (3, 2)), traced=False)],
-    wn.dynamics.RecurrentDynamics: [Case(make_recurrent, rssm_inputs, MODE)],
+    dynamics.SequenceCore: [Case(make_sequence_core, floats((3, 3), (3, 2)), traced=False)],
+    dynamics.RecurrentDynamics: [Case(make_recurrent, rssm_inputs, MODE)],
     wn.WorldModel: per_preset(
         lambda preset: Case(
             lambda: make_world_model(preset),

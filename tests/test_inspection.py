@@ -43,7 +43,7 @@ def test_dynamics_over_many_steps_have_the_rows_and_total_of_one_step(preset, fa
 def test_a_world_models_table_has_its_parts_and_their_shapes():
     model = wn.WorldModel(OBS, Discrete(3), small("v3"))
     rows = {row.var_name: row for row in wn.summary(model).summary_list if row.depth == 1}
-    assert set(rows) == {"encoder", "rssm", "decoder", "reward", "continuation"}
+    assert set(rows) == {"encoder", "dynamics", "decoder", "reward", "continuation"}
     assert rows["encoder"].output_size == [1, 16, model.encoder.output_dim]
     assert rows["reward"].output_size == [1, 16, 255]
 

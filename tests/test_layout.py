@@ -14,9 +14,10 @@ from tests.observations.samples import random_batch
 PACKAGE = Path(wn.__file__).parent
 SOURCES = {path: path.relative_to(PACKAGE).parts for path in sorted(PACKAGE.rglob("*.py"))}
 # Each may import only from those before it.
-ORDER = """_version _files _tree _containers _private _twins _tensors settings states spaces functional
-init distributions layers observations training objectives inspection replay data saveable model
-registry evaluation planning agents io testing models accel fast __init__ run __main__ compat"""
+ORDER = """_version _files _tree _containers _private _twins _tensors settings states spaces
+functional init distributions layers observations training objectives inspection replay data
+saveable model registry evaluation planning agents io testing models accel fast __init__ run
+__main__ compat"""
 FAMILY_NAMES = {"WorldModel", "RSSM", "RSSMState", "CarriedState", "Dreamer4", "Tokenizer"}
 FAMILY_NAMES |= {"ShortcutDynamics", "TDMPC2", "TDMPC2Model", "LeWM", "DinoWM"}
 
@@ -70,7 +71,6 @@ def test_a_plain_forward_pass_crosses_few_functions():
         model(batch)
     finally:
         sys.setprofile(None)
-        print(c.co_filename[21:], c.co_qualname)
     assert len(crossed) <= 100 and len({code.co_filename for code in crossed}) <= 20
     assert len((PACKAGE / "models/dreamer/dynamics/rssm.py").read_text("utf-8").splitlines()) <= 250
 

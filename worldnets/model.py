@@ -124,7 +124,7 @@ class Model(Saveable, abstract=True):
         state: State = None,
         **draw: Unpack[Draw],
     ) -> State:
-        """`observe` for one step, to act on: no input has a time axis. Call it without gradients."""
+        """`observe` for one step, to act on: no input has a time axis. Call it under `no_grad`."""
         inputs, lead = self.read_steps(obs, prev_action, is_first)
         if state is not None:
             common_lead({"obs": lead, "`state`": lead_of(state)})

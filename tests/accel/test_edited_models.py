@@ -127,10 +127,10 @@ def test_any_edit_of_any_weight(preset, edit, place):
 @pytest.mark.parametrize(
     "edit, place, fails",
     [
-        ("tie", "rssm.core.deter_in._model.1.weight", False),
+        ("tie", "dynamics.core.deter_in._model.1.weight", False),
         ("one row", "reward.mlp._model.3.bias", False),
-        ("slice rows", "rssm.core.deter_in._model.0.weight", True),
-        ("half buffer", "rssm.core.stoch_in._model.0.weight", True),
+        ("slice rows", "dynamics.core.deter_in._model.0.weight", True),
+        ("half buffer", "dynamics.core.stoch_in._model.0.weight", True),
         ("half buffer", "encoder.cnn_encoder.cnns.0._model.0.conv.weight", True),
     ],
 )
@@ -225,7 +225,7 @@ def test_explain_names_each_parts_path_and_changes_nothing():
     batch = batch_for(model, 16, 4)
     random_state = torch.get_rng_state()
     rows = {line.split()[0]: line for line in wn.explain(model, batch).splitlines()}
-    assert "plain" in rows["rssm"] and "BlockGRUCell has a hook" in rows["rssm"]
+    assert "plain" in rows["dynamics"] and "BlockGRUCell has a hook" in rows["dynamics"]
     assert "no kernel for its Dropout" in rows["reward.mlp"]
     assert "native" in rows["encoder.cnn_encoder.cnns.0"] and "native" in rows["continuation.mlp"]
     assert not model.reward.mlp.calls and torch.equal(random_state, torch.get_rng_state())

@@ -73,7 +73,8 @@ def test_a_reset_clears_nan(path, preset):
 
 @both_cores
 @pytest.mark.parametrize(
-    "frozen", [("rssm.core",), ("encoder", "rssm.latent"), ("0.weight", "1.weight"), ("bias",)]
+    "frozen",
+    [("dynamics.core",), ("encoder", "dynamics.latent"), ("0.weight", "1.weight"), ("bias",)],
 )
 def test_frozen_weights(path, preset, frozen):
     model = world_model(preset)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import worldnets as wn
 from tests.io.tiny import scrambled
+from tests.observations.samples import fitting
 from worldnets.accel import gate
 from worldnets.accel.native import calls
 
@@ -24,7 +25,7 @@ def world_model(preset="dreamer_v3", obs_space=OBS, **changes):
     """No width is a multiple of a SIMD vector's."""
     sizes = {"deter": 21, "hidden": 13, "stoch": 3, "classes": 5, "units": 7, "bins": 9}
     sizes |= {"depth": 3, "mults": (1, 1, 2, 3), "blocks": 3, "decoder_blocks": 3}
-    config = getattr(wn.presets, preset)(**sizes | {"free_nats": 0.0} | changes)
+    config = fitting(getattr(wn.presets, preset), sizes | {"free_nats": 0.0}, changes)
     return scrambled(wn.WorldModel(obs_space, ACTIONS, config))
 
 

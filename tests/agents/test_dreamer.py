@@ -19,7 +19,8 @@ ACTIONS = {"grip": Discrete(3), "move": Vector((2,), low=-2, high=2)}
 
 
 def make_agent(preset="v3", obs=None, actions=ACTIONS, kind=wn.Dreamer, heads=None, **options):
-    model = wn.WorldModel(obs or Vector((3,)), actions, small(preset, bins=9), **heads or {})
+    config = small(preset, **{} if preset in ("v1", "v2") else {"bins": 9})
+    model = wn.WorldModel(obs or Vector((3,)), actions, config, **heads or {})
     actor = wn.Actor.from_preset(model.config, actions, layers=1)
     critic = wn.Critic.from_preset(model.config, layers=1)
     return scramble(kind(model, actor, critic, **{"horizon": 3} | options))

@@ -157,8 +157,8 @@ def tie(model):
 @pytest.mark.parametrize(
     "make, reason",
     [
-        (lambda: tiny.build(core=wn.dynamics.GRUCore(8, 6, 7, 4)), "`rssm.core` is a GRUCore"),
-        (same_shapes_other_unimix, r"`rssm.latent.unimix` is 0.5, not 0.01"),
+        (lambda: tiny.build(core=wn.dynamics.GRUCore(8, 6, 7, 4)), "`dynamics.core` is a GRUCore"),
+        (same_shapes_other_unimix, r"`dynamics.latent.unimix` is 0.5, not 0.01"),
         (lambda: changed(lambda m: m.add_module("probe", nn.Linear(1, 1))), "`probe` was added"),
         (lambda: changed(lambda m: m.register_buffer("n", torch.ones(1))), "`n` is"),
         (lambda: changed(lambda m: m.add_module("reward", wn.ScalarHead(14))), "`reward.mlp"),

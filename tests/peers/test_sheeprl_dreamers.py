@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import worldnets as wn
-from tests.observations.samples import PRESETS, random_value, scramble
+from tests.observations.samples import PRESETS, fitting, random_value, scramble
 from worldnets.spaces import Image, Vector
 
 models = pytest.importorskip("sheeprl.models.models")
@@ -99,7 +99,7 @@ def preset(request):
 
 @pytest.fixture(params=[False, True], ids=["plain", "fast"])
 def pair(request, preset):
-    model = wn.WorldModel(OBS, Vector((2,)), PRESETS[preset](**NARROW))
+    model = wn.WorldModel(OBS, Vector((2,)), fitting(PRESETS[preset], NARROW))
     peer = build_peer(preset, model.config)
     copy_weights(scramble(model), peer)
     with torch.no_grad():

@@ -1,15 +1,19 @@
 """A world model small enough for quick tests, and batches for it."""
 
+from functools import partial
+
 import torch
 
 import worldnets as wn
+from tests.observations.samples import fitting
 
 SIZES = {"deter": 16, "hidden": 8, "units": 8, "stoch": 3, "classes": 4, "depth": 2, "free_nats": 0}
+SIZES |= {"mults": (1, 2), "blocks": 2, "decoder_blocks": 2}
 PRESETS = {
-    "v3": wn.presets.dreamer_v3("1m", mults=(1, 2), blocks=2, decoder_blocks=2, **SIZES),
-    "v3_2023": wn.presets.dreamer_v3_2023("XS", mults=(1, 2), **SIZES),
-    "v2": wn.presets.dreamer_v2(mults=(1, 2), **SIZES),
-    "v1": wn.presets.dreamer_v1(mults=(1, 2), **SIZES),
+    "v3": fitting(partial(wn.presets.dreamer_v3, "1m"), SIZES),
+    "v3_2023": fitting(partial(wn.presets.dreamer_v3_2023, "XS"), SIZES),
+    "v2": fitting(wn.presets.dreamer_v2, SIZES),
+    "v1": fitting(wn.presets.dreamer_v1, SIZES),
 }
 
 

@@ -13,7 +13,7 @@ from worldnets.training.recipe import Recipe
 
 
 class Agent(Saveable, abstract=True):
-    """A model with what acts in it. Called on a batch, it gives the `wn.Output` of all its losses."""
+    """A model with what acts in it. Called on a batch, it gives a `wn.Output` of all losses."""
 
     _saved_parts: ClassVar[tuple[str, ...]] = ("model",)
 

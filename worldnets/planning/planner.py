@@ -225,7 +225,7 @@ class Planner:
         return torch.where(scores.isfinite(), scores, -math.inf)
 
     def _rates(self, rewards: Tensor, alive: Tensor | None) -> Tensor:
-        """What each step leaves of the future. With a critic, that is the discount of its values."""
+        """What each step leaves of the future. With a critic, that is its values' discount."""
         rate = 1.0 if self.discount is None else self.discount
         if self.discount is None and self.critic is not None:
             rate = self.model.discount / (1 if alive is None else self.model.learnt_discount)

@@ -83,8 +83,8 @@ def test_the_2023_dreamer_v3_has_the_layers_of_the_official_code(size, deter, un
     expected = {
         "encoder.cnn_encoder": convs([4] * 4, 3, *channels, norm=True),
         "encoder.mlp_encoder": dense(24, *[1024] * 5, norm=True),
-        "rssm.core": dense(1030, units, norm=True) + dense(deter + units, 3 * deter, norm=True),
-        "rssm.latent": mlp(deter, [units], 1024) + mlp(deter + grid + 1024, [units], 1024),
+        "dynamics.core": dense(1030, units, norm=True) + dense(deter + units, 3 * deter, norm=True),
+        "dynamics.latent": mlp(deter, [units], 1024) + mlp(deter + grid + 1024, [units], 1024),
         "decoder.cnn_decoder": dense(features, grid)
         + convs([4] * 3, *channels[::-1], norm=True)
         + convs([4], depth, 3),
@@ -101,7 +101,7 @@ def test_dreamer_v2_has_the_layers_and_loss_of_the_official_atari_agent():
     model = ghost(PIXELS, dreamer_v2())
     assert {name: count(part) for name, part in model.named_children()} == {
         "encoder": convs([4] * 4, 3, 48, 96, 192, 384),
-        "rssm": dense(1030, 600)
+        "dynamics": dense(1030, 600)
         + (dense(1200, 1800) + 2 * 1800)
         + dense(600, 600, 1024)
         + dense(600 + 1536, 600, 1024),
@@ -117,7 +117,10 @@ def test_dreamer_v1_has_the_layers_and_loss_of_the_official_code():
     model = ghost(PIXELS, dreamer_v1())
     assert {name: count(part) for name, part in model.named_children()} == {
         "encoder": convs([4] * 4, 3, 32, 64, 128, 256),
-        "rssm": dense(36, 200) + 2 * dense(200, 600) + dense(200, 200, 60) + dense(1224, 200, 60),
+        "dynamics": dense(36, 200)
+        + 2 * dense(200, 600)
+        + dense(200, 200, 60)
+        + dense(1224, 200, 60),
         "decoder": dense(230, 1024) + convs([5, 5, 6, 6], 1024, 128, 64, 32, 3),
         "reward": dense(230, 400, 400, 1),
         "continuation": dense(230, 400, 400, 400, 1),

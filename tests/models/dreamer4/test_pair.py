@@ -4,9 +4,9 @@ import torch
 from torch.testing import assert_close
 
 import worldnets as wn
+from tests.evaluation.test_scores import ACTIONS, OBS, one_window, random_episodes
 from tests.models.dreamer4 import parts
 from tests.models.dreamer4.parts import seeded
-from tests.evaluation.test_scores import ACTIONS, OBS, one_window, random_episodes
 from tests.observations.samples import random_batch, scramble
 from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 

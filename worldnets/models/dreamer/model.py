@@ -189,7 +189,7 @@ class WorldModel(Model, FastModule, Upgrading):
         return self._unroll(state, actions, None, True, draw)
 
     def forward(self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]) -> Output:
-        """The losses. The output also has `states`, `prior`, `posterior` and `embed`, `(B, T, ...)`.
+        """The losses. The output also has `states`, `prior`, `posterior` and `embed`, by step.
 
         Args:
             batch: Raw `obs`, `prev_action`, `reward`, `is_first` and `is_terminal`, each

@@ -109,7 +109,7 @@ class CheckedDynamics(FastModule):
     def unroll(
         self, state: State, actions: Any, horizon: int | None, **draw: Unpack[Draw]
     ) -> tuple[RSSMState, Whole, Any]:
-        """`imagine`, or given a `horizon`, `rollout`: the states, the last whole one, the actions."""
+        """`imagine`, or given a `horizon`, `rollout`: states, the last whole one, and actions."""
         (start, lead), (device, dtype), chosen = self._rows(state), placement(self), []
 
         def act(rows: Whole) -> Tensor:

@@ -16,10 +16,10 @@ RewardOutput = Literal["two_hot", "symlog_two_hot", "gaussian"]
 _USED_WITH = {
     "blocks": {"core": ["block_gru"]},
     "core_layers": {"core": ["block_gru", "transformer", "state_space", "min_gru"]},
-    **dict.fromkeys(("heads", "kv_heads", "window"), {"core": ["transformer"]}),
+    **{name: {"core": ["transformer"]} for name in ("heads", "kv_heads", "window")},
     "state_size": {"core": ["state_space"]},
-    **dict.fromkeys(("classes", "unimix"), {"latent": ["categorical"]}),
-    **dict.fromkeys(("kernel", "decoder_kernel", "decoder_blocks"), {"image_net": ["pooled"]}),
+    **{name: {"latent": ["categorical"]} for name in ("classes", "unimix")},
+    **{name: {"image_net": ["pooled"]} for name in ("kernel", "decoder_kernel", "decoder_blocks")},
     "bins": {"reward_output": ["two_hot", "symlog_two_hot"]},
 }
 
