@@ -94,6 +94,11 @@ def batches(model, *lead):
     return (random_batch(model, *lead, 2),)
 
 
+def by_row(output):
+    losses = [x for x in output.losses.values() if x.dim()]
+    return losses, output.last, output.features, output.details
+
+
 def contexts(embed_dim=3):
     def inputs(_, *lead):
         features, embed, stoch = (torch.randn(*lead, 4, n) for n in (5, embed_dim, 2))
@@ -237,7 +242,7 @@ CASES = {
             lambda: make_world_model(preset),
             batches,
             MODE,
-            rows=lambda output: ([x for x in output.losses.values() if x.dim()], *output[2:]),
+            rows=by_row,
             slow=preset != "v3",
             name=preset,
         )
@@ -266,7 +271,9 @@ CASES = {
     dreamer4.ShortcutDynamics: [
         Case(lambda: parts.dynamics(ACTIONS), shortcut_inputs, MODE, traced=False)
     ],
-    dreamer4.Dreamer4: [Case(lambda: parts.pair(OBS, ACTIONS), batches, MODE, slow=True)],
+    dreamer4.Dreamer4: [
+        Case(lambda: parts.pair(OBS, ACTIONS), batches, MODE, rows=by_row, slow=True)
+    ],
     wn.Dreamer: [
         Case(
             make_agent,

@@ -83,11 +83,11 @@ def public_modules():
     names = [found.name for found in pkgutil.walk_packages(wn.__path__, "worldnets.")]
     homes = [wn, *(importlib.import_module(name) for name in names if "._" not in name)]
     exported = [getattr(home, name) for home in homes for name in getattr(home, "__all__", ())]
-    return {
-        kind
-        for kind in exported
-        if isinstance(kind, type) and issubclass(kind, nn.Module) and kind is not nn.Module
-    }
+    return {kind for kind in exported if isinstance(kind, type) and issubclass(kind, nn.Module)} - {
+        nn.Module,
+        wn.Model,
+        wn.agents.Agent,
+    }  # these are only to subclass
 
 
 def test_every_public_module_has_a_case():

@@ -61,6 +61,8 @@ class Output(NamedTuple):
     """What else a family or an agent gives. Each entry is an attribute too."""
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # torch.compile asks before the fields exist
+            raise AttributeError(name)
         if name not in self.details:
             raise AttributeError(
                 f"This output has no `{name}`, only {[*self._fields, *self.details]}."
@@ -110,8 +112,13 @@ class Model(Saveable, abstract=True):
         """From `state` `(*B)`, predict the step after each of `actions` `(*B, H, ...)`."""
         raise NotImplementedError(f"{type(self).__name__} must define `imagine`.")
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
-        """The losses on a batch `(B, T)`, as `replay.sample` gives it."""
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
+        """The losses on a batch `(B, T)`, as `replay.sample` gives it.
+
+        Ours name the keywords of `Draw`, since `torch.export` takes no `**draw` on this method.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
 
     # What follows from those.

@@ -66,6 +66,7 @@ def test_a_reset_clears_nan(path, preset):
         batch["is_first"][0, 0] = True
         out = model(batch, state=state)
         out.loss.backward()
+        del out.details["before"]  # the state as it was given
         return out
 
     assert_twins(world_model(preset), path, job)

@@ -94,7 +94,9 @@ class Dreamer(Agent):
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
         self._stored_names = list(self.stored_specs)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """All losses on a batch as the model takes it, which may also have `is_last`.
 
         If its `extras` hold `stored_specs`, each sequence goes on from the state in its first step.
@@ -106,7 +108,7 @@ class Dreamer(Agent):
             for `replay.update(batch["index"][:, 1:], stored)`.
         """
         # The world model learns from the replay.
-        batch = self.model.read(batch)
+        batch, draw = self.model.read(batch), Draw(sample=sample, generator=generator)
         seen = self.model(batch, **self._stored_state(batch), **draw)
 
         # The actor and the critic learn from rollouts that start at the replayed states.

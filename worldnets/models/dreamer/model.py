@@ -188,7 +188,14 @@ class WorldModel(Model, FastModule, Upgrading):
     def imagine(self, state: State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
         return self._unroll(state, actions, None, True, draw)
 
-    def forward(self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self,
+        batch: Batch,
+        *,
+        state: State | None = None,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Output:
         """The losses. The output also has `states`, `prior`, `posterior` and `embed`, by step.
 
         Args:
@@ -196,6 +203,7 @@ class WorldModel(Model, FastModule, Upgrading):
                 `(B, T, ...)`, as tensors on any device or as arrays. Only objectives see the rest.
             state: From before the sequences, such as the previous `out.last.detach()`.
         """
+        draw = Draw(sample=sample, generator=generator)
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
         if isinstance(core := getattr(self.dynamics, "core", None), SequenceCore):
@@ -207,17 +215,10 @@ class WorldModel(Model, FastModule, Upgrading):
             if "obs_missing" in batch:
                 states = losses.with_prior_draws(self.dynamics, states, prior, batch, draw)
             features = states.features.to(self.placement[1])
-            inferred = Context(
-                batch, embed, states, features, prior, posterior, draw.get("generator")
-            )
+            inferred = Context(batch, embed, states, features, prior, posterior, generator)
             terms, metrics = losses.compute(self, inferred)
-        details = {
-            "states": states,
-            "prior": prior,
-            "posterior": posterior,
-            "embed": embed,
-            "before": state,
-        }
+        details = {"states": states, "prior": prior, "posterior": posterior, "embed": embed}
+        details |= {} if state is None else {"before": state}
         return Output(self.total(terms), terms, metrics, last, features, details)
 
     if TYPE_CHECKING:
@@ -276,7 +277,7 @@ class WorldModel(Model, FastModule, Upgrading):
 
     @torch.no_grad()
     def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
-        before = out.before
+        before = out.details.get("before")
         states = self.dynamics.starts(out.states, batch["prev_action"], batch["is_first"], before)
         features = states.features
         alive = None if self.continuation is None else self.continuation.predict(features).mean

@@ -136,8 +136,11 @@ class Dreamer4(Model):
         # The encoder has not seen the imagined frames, so its cache is of no further use.
         return self._trajectory(self._features(latents, summary), cache, None)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """The losses "tokenizer" and "dynamics", and those of the heads."""
+        draw = Draw(sample=sample, generator=generator)
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
         obs, first = batch["obs"], batch["is_first"]

@@ -57,7 +57,9 @@ class CheckedDynamics(FastModule):
         prev_action: object,
         is_first: object,
         state: State | None = None,
-        **draw: Unpack[Draw],
+        *,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
     ) -> Filtered:
         """Infer states from `embed` `(*B, T, E)`, going on from `state` `(*B)` if there is one."""
         check_width(self, embed, self.latent.embed_dim, "embed")
@@ -65,7 +67,7 @@ class CheckedDynamics(FastModule):
         if not full:
             raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
         lead = full[:-1]
-        noise = self._noise(full[-1], math.prod(lead), **draw)
+        noise = self._noise(full[-1], math.prod(lead), sample, generator)
         states, last, posterior = self._infer(fold(inputs, lead), lead, state, noise)
         prior = self.latent.prior(states.deter.to(placement(self)[1]))
         return Filtered(states, last, prior, posterior)
