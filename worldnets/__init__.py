@@ -59,9 +59,15 @@ from worldnets.training import (
 )
 from worldnets.training.graphs import capture
 
-# So that `from worldnets.presets import ...` finds what `wn.presets` is.
+# So that `from worldnets.presets import ...` finds what `wn.presets` is. The modules within are
+# listed too, or Python would run them again, and define each class twice.
 sys.modules.update(
-    {f"{__name__}.{x.__name__.rpartition('.')[2]}": x for x in (dreamer4, dynamics, presets)}
+    {
+        __name__ + name.removeprefix(x.__name__.rpartition(".")[0]): module
+        for x in (dreamer4, dynamics, presets)
+        for name, module in list(sys.modules.items())
+        if f"{name}.".startswith(f"{x.__name__}.")
+    }
 )
 
 __all__ = [

@@ -148,7 +148,8 @@ class Model(Saveable, abstract=True):
     ) -> Trajectory:
         """`imagine` with the raw actions that `policy(state)` chooses, which it returns too."""
         lead, steps = lead_of(state), []
-        with imagining():
+        # Where nothing learns, imagined states must not move a batch norm's statistics either.
+        with imagining(), evaluating(*[] if torch.is_grad_enabled() else [self]):
             for _ in range(as_size(horizon, "horizon")):
                 leaves, found = self.action_space.tensors(policy(state), self.placement[0])
                 common_lead({"the state": lead, "The policy's action": found})
@@ -214,7 +215,8 @@ class Model(Saveable, abstract=True):
         """
         lead = self.action_space.tensors(plans)[1][:-1]
         starts = fold(expand(state, len(lead) - 1, lead[-1]), lead)
-        return unfold(self.imagine(starts, fold(plans, lead), **draw)._replace(last=None), lead)
+        with evaluating(self):  # candidates must not share batch statistics
+            return unfold(self.imagine(starts, fold(plans, lead), **draw)._replace(last=None), lead)
 
     def encode_goal(self, goal: Any) -> Any:
         """A goal observation `(*B, ...)` as the tensors `(*B, ...)` that `goal_cost` reads."""

@@ -66,6 +66,12 @@ class Saveable(Composite):
         """A description that any release wrote, as this one would write it."""
         return description
 
+    def adopt(self, description: Description) -> None:
+        """After `load(path, into=self)`: take the file's settings that go with its weights."""
+        for name in self._saved_parts:
+            if isinstance(part := getattr(self, name), Saveable):
+                part.adopt(description[name])
+
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:
         """The described module, with new weights."""

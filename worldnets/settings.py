@@ -44,7 +44,8 @@ class Settings:
     def __setattr__(self, name: str, value: object) -> None:
         value = _as_field(plain(value))
         # Loggers such as Lightning's write each field back, which `frozen=True` would refuse.
-        if name not in self.__dataclass_fields__ or vars(self).get(name, value) != value:
+        is_changed = name in vars(self) and vars(self)[name] != value
+        if name not in self.__dataclass_fields__ or is_changed:
             raise dataclasses.FrozenInstanceError(
                 f"A config cannot change; use dataclasses.replace(config, {name}={value!r})."
             )

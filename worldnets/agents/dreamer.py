@@ -108,7 +108,8 @@ class Dreamer(Agent):
             for `replay.update(batch["index"][:, 1:], stored)`.
         """
         # The world model learns from the replay.
-        batch, draw = self.model.read(batch), Draw(sample=sample, generator=generator)
+        batch = self.model.read(batch)
+        draw: Draw = {"sample": sample, "generator": generator}
         seen = self.model(batch, **self._stored_state(batch), **draw)
 
         # The actor and the critic learn from rollouts that start at the replayed states.
@@ -181,9 +182,8 @@ class Dreamer(Agent):
     ) -> tuple[Any, State]:
         state = self.model.step(obs, prev_action, is_first, state, **draw)
         policy = self._policy(features_of(state), self._masks.read(obs))
-        return policy.sample(draw.get("generator")) if draw.get(
-            "sample", True
-        ) else policy.mode, state
+        action = policy.sample(draw.get("generator")) if draw.get("sample", True) else policy.mode
+        return action, state
 
     def update_slow(self) -> None:
         self.critic.update_slow()

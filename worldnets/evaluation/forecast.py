@@ -58,10 +58,11 @@ def forecast(
             rewards = [part.reward for part in seen if part.reward is not None]
             inferred["reward"] = torch.cat(rewards, 1) if rewards else _next_rewards(model, steps)
     truth = {space.label(k): (space.leaves[k], x) for k, x in space.flatten(steps[0]).items()}
-    if "dynamics" in inferred:
-        truth["dynamics"] = Vector(inferred["dynamics"].shape[-1:]), inferred["dynamics"]
     if "reward" in inferred:
         truth["reward"] = Vector(()), as_tensor(batch["reward"], device)
+    if "dynamics" in inferred:
+        inferred["dynamics"] = latents = inferred.pop("dynamics")  # last in a report
+        truth["dynamics"] = Vector(latents.shape[-1:]), latents
     return {
         name: Forecast(*truth[name], values, [each[name] for each in dreams])
         for name, values in inferred.items()

@@ -15,7 +15,8 @@ from worldnets.saveable import KINDS, SPACES, Description, Saveable, describe
 from worldnets.spaces import Schema
 
 _TRAINING_SETTINGS = re.compile(
-    r".*_weight|free_nats.*|slow_rate|m.._std|init|max_masked|context_noise|tiny|clip_unbounded"
+    r".*_weight|free_nats.*|slow_rate|m.._std|init|max_masked|context_noise|tiny|lam|pool"
+    r"|shortcut_share|tokenizer_frames|clip_unbounded"  # the last is for `adopt`
 )
 
 
@@ -36,7 +37,7 @@ def loss_weights(
     """Each model within `module` with its described weights, which must name its losses."""
     found = []
     for part, model in _with_parts(description, module):
-        if isinstance(model, Model) and "loss_weights" in part:
+        if isinstance(model, Model):
             weights, names = part["loss_weights"], list(model.loss_weights)
             if set(weights) != set(names) or not all(map(math.isfinite, weights.values())):
                 raise ValueError(
@@ -118,6 +119,8 @@ def difference(model: nn.Module, rebuilt: nn.Module) -> str | None:
     for name, fresh in wanted.items():
         for attribute, value in vars(fresh).items():
             current = getattr(found[name], attribute, None)
+            if type(value) is getattr(fresh, "_config_class", None):
+                continue  # it is described, with what has been annealed since
             if isinstance(value, Tensor):
                 return f"`{name or 'model'}.{attribute}` is a tensor, but no buffer"
             if attribute not in ignored and _is_data(value) and current != value:

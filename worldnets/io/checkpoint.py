@@ -191,6 +191,7 @@ def _restore(
         model.load_state_dict(state, assign=True)
     else:
         _fill(model, state)
+        model.adopt(description)
     for part_model, weights in loss_weights:
         part_model.loss_weights = weights
     return model

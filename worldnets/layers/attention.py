@@ -110,7 +110,8 @@ class Attention(Composite):
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
         reach: Tensor | int = self.window
         if trained is not None:
-            reach = torch.where(trained < self.window, (trained // 2).clamp(min=2), self.window)
+            half = (trained // 2).clamp(min=2).minimum(trained)
+            reach = torch.where(trained < self.window, half, self.window)
         y, cache = self._over_time(query, key, value, reset, cache, reach, every_step)
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldnets.layers.base import Upgrading
 
@@ -29,9 +29,10 @@ class TrainedLength(Upgrading):
     def reset_parameters(self) -> None:
         self.steps.zero_()
 
-    def note(self, length: int) -> None:
-        """Count a loss on sequences of `length` steps."""
-        if self.training and torch.is_grad_enabled():
+    def note(self, length: int, learner: nn.Module) -> None:
+        """Count a loss on sequences of `length` steps, unless `learner` is frozen."""
+        learns = any(weight.requires_grad for weight in learner.parameters())
+        if learns and self.training and torch.is_grad_enabled():
             self.steps.clamp_(min=length)
 
     def forward(self) -> Tensor:

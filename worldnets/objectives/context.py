@@ -27,6 +27,12 @@ class Context(NamedTuple):
     generator: torch.Generator | None
     """The one that the model was called with."""
 
+    @property
+    def seen(self) -> Tensor:
+        """Bools: where the observation is real, and no placeholder."""
+        missing = self.batch.get("obs_missing")
+        return ~(torch.zeros_like(self.batch["is_first"]) if missing is None else missing).bool()
+
 
 def blank_context(features: Tensor, embed: Tensor, stoch: Tensor, actions: object = ()) -> Context:
     """A context around these `(B, T, ...)`, to summarise an objective with."""

@@ -20,14 +20,14 @@ class _Projecting(Composite):
         widths = as_size(feature_dim, "feature_dim"), as_size(embed_dim, "embed_dim")
         self.projection = Linear(*widths, bias=False)
 
-    def _pair(self, context: Context) -> tuple[Tensor, Tensor]:
-        """Both `(B T, embed_dim)`, over all ranks."""
+    def _pair(self, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """Both `(B T, embed_dim)`, over all ranks, and `(B T, 1)`: which of those rows count."""
         check_width(self, context.features, self.projection.in_features, "features")
         check_width(self, context.embed, self.projection.out_features, "an embedding")
         projected, embed = self.projection(context.features), context.embed.detach()
-        if "obs_missing" in context.batch:
-            projected, embed = (x[~context.batch["obs_missing"].bool()] for x in (projected, embed))
-        return joined(upcast(projected).flatten(0, -2)), joined(upcast(embed).flatten(0, -2))
+        rows = torch.cat((upcast(projected), upcast(embed), context.seen[..., None]), -1)
+        projected, embed, seen = joined(rows.flatten(0, -2)).split([*[embed.shape[-1]] * 2, 1], -1)
+        return projected, embed.detach(), seen > 0
 
     def _example_inputs(self) -> tuple[object, ...]:
         embed, features = (self._zeros((2, width)) for width in self.projection.weight.shape)
@@ -52,17 +52,19 @@ class RedundancyReduction(_Projecting):
         self.off_diagonal = off_diagonal
 
     def forward(self, context: Context) -> Tensor:
-        projected, embed = map(_standardized, self._pair(context))
-        correlation = upcast(projected.T @ embed) / max(embed.shape[0], 1)
+        *pair, seen = self._pair(context)
+        projected, embed = (_standardized(x, seen) for x in pair)
+        correlation = upcast(projected.T @ embed) / seen.sum().clamp(min=1)
         own = correlation.diagonal()
         others = correlation.square().sum() - own.square().sum()
-        return (own - 1).square().sum() + self.off_diagonal * others
+        return torch.where(seen.any(), (own - 1).square().sum() + self.off_diagonal * others, 0)
 
 
-def _standardized(x: Tensor) -> Tensor:
+def _standardized(x: Tensor, seen: Tensor) -> Tensor:
     """Each column. Unlike `torch.std`, a norm has a gradient where a column is constant."""
-    centred = x - x.mean(0)
-    deviation = torch.linalg.vector_norm(centred, dim=0) * max(x.shape[0] - 1, 1) ** -0.5
+    count = seen.sum().to(x.dtype)
+    centred = (x - x.where(seen, 0).sum(0) / count.clamp(min=1)).where(seen, 0)
+    deviation = torch.linalg.vector_norm(centred, dim=0) * (count - 1).clamp(min=1).rsqrt()
     return centred / (deviation + 1e-8)
 
 
@@ -76,9 +78,9 @@ class InfoNCE(_Projecting):
     loss_weight = 1.0
 
     def forward(self, context: Context) -> Tensor:
-        projected, embed = self._pair(context)
-        picked = F.log_softmax(upcast(projected @ embed.T), -1).diagonal()
-        return -picked.sum() / max(embed.shape[0], 1)
+        projected, embed, seen = self._pair(context)
+        picked = F.log_softmax(upcast(projected @ embed.T).where(seen.T, -1e30), -1).diagonal()
+        return -picked.where(seen[:, 0], 0).sum() / seen.sum().clamp(min=1)
 
 
 class SIGReg(Composite):
@@ -100,13 +102,18 @@ class SIGReg(Composite):
         self.directions, self.knots = as_size(directions, "directions"), as_size(knots, "knots", 2)
 
     def forward(self, context: Context) -> Tensor:
-        embed = joined(upcast(context.embed))
+        seen = context.seen[..., None]
+        rows = joined(torch.cat((upcast(context.embed).where(seen, 0), seen), -1))
+        embed, count = rows[..., :-1], rows[..., -1:, None].detach().sum(0)
         if 0 in embed.shape:
             return embed.sum()
         like = embed.new_empty(embed.shape[-1], self.directions)
         directions = F.normalize(noise_like(torch.randn, like, context.generator), dim=0)
         t = torch.linspace(0, 3, self.knots, device=embed.device, dtype=embed.dtype)
         normal, angles = (-t.square() / 2).exp(), upcast(embed @ directions)[..., None] * t
-        error = (angles.cos().mean(0) - normal).square() + angles.sin().mean(0).square()
+        unseen = embed.shape[0] - count  # each has added a cosine of 1
+        cos = (angles.cos().sum(0) - unseen) / count.clamp(min=1)
+        sin = angles.sin().sum(0) / count.clamp(min=1)
+        error = (cos - normal).square() + sin.square()
         # Twice the integral from 0, since the error is even in t.
-        return embed.shape[0] * 2 * torch.trapezoid(normal * error, t).mean()
+        return 2 * torch.trapezoid(count * normal * error, t).mean()

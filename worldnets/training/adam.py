@@ -31,10 +31,14 @@ class Adam(torch.optim.AdamW):
         weight_decay: float = 0.0,
         clip: float | None = None,
     ) -> None:
+        if clip is not None and not clip > 0:
+            raise ValueError(f"`clip` must be positive, or None for none; got {clip}.")
         super().__init__(params, lr, eps=eps, weight_decay=weight_decay, fused=True)
+        self._step_supports_amp_scaling = False  # so a GradScaler unscales before the clipping
         for group in self.param_groups:
-            group.update(clip=group.get("clip", clip), capturable=group["params"][0].is_cuda)
-            if any(weight.element_size() < 4 for weight in group["params"]):
+            weights = group["params"]
+            group.update(clip=group.get("clip", clip), capturable=any(x.is_cuda for x in weights))
+            if any(x.requires_grad and x.element_size() < 4 for x in weights):
                 raise ValueError(
                     "16-bit weights would round Adam's small steps away. Keep them in float32, "
                     "and use torch.autocast."

@@ -22,7 +22,7 @@ def compute(model: "WorldModel", inferred: Context) -> tuple[dict[str, Tensor], 
     """Each loss, `(B, T)` or a scalar, and the metrics."""
     config, batch, features = model.config, inferred.batch, inferred.features
     sides = model.dynamics.distribution, inferred.prior, inferred.posterior
-    losses, kl = kl_losses(*sides, config.free_nats, config.free_nats_over)
+    losses, kl = kl_losses(*sides, config.free_nats, config.free_nats_over, inferred.seen)
     if model.reward is not None:
         losses["reward"] = model.reward.predict(features).loss(batch["reward"])
     if model.continuation is not None:
@@ -47,7 +47,7 @@ def compute(model: "WorldModel", inferred: Context) -> tuple[dict[str, Tensor], 
                 f"{tuple(lead)}; got {getattr(loss, 'shape', loss)}."
             )
         if "obs_missing" in batch and loss.dim() and name not in ("reward", "continue"):
-            loss = torch.where(batch["obs_missing"].bool(), 0, loss)
+            loss = loss.where(inferred.seen, 0)
         losses[name] = upcast(loss)
     return losses, {"kl": kl.mean(), **_entropies(model.dynamics, inferred)}
 

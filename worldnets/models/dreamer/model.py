@@ -21,9 +21,10 @@ from worldnets.layers.base import (
     required,
 )
 from worldnets.layers.heads import ScalarHead
+from worldnets.layers.reach import TrainedLength
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer import losses, recipes
-from worldnets.models.dreamer.dynamics import RSSM, Dynamics, Latent, SequenceCore, State
+from worldnets.models.dreamer.dynamics import RSSM, Dynamics, Latent, State
 from worldnets.models.dreamer.presets import Config
 from worldnets.objectives.context import Context
 from worldnets.observations.actions import action_schema, with_old_clipping
@@ -133,10 +134,8 @@ class WorldModel(Model, FastModule, Upgrading):
                 required(part, name, "predict")
             setattr(self, name, part)
 
-        self.reconstructs = self.decoder is not None and config.objective == "reconstruction"
         if config.horizon:
             self.discount = 1 - 1 / config.horizon
-            self.learnt_discount = 1.0 if self.continuation is None else self.discount
 
         decoded = () if self.decoder is None else self.obs_space.leaves
         self._decoded = [key for key in decoded if key not in self.encode_only]
@@ -170,6 +169,20 @@ class WorldModel(Model, FastModule, Upgrading):
         """`dynamics`, to read."""
         return self.dynamics
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "rssm":  # torch would add a second part, which nothing calls
+            raise AttributeError("`model.rssm` is only to read; assign to `model.dynamics`.")
+        super().__setattr__(name, value)
+
+    @property
+    def reconstructs(self) -> bool:  # type: ignore[override]
+        return self.decoder is not None and self.config.objective == "reconstruction"
+
+    @property
+    def learnt_discount(self) -> float:  # type: ignore[override]
+        horizon = self.config.horizon
+        return 1 - 1 / horizon if horizon and self.continuation is not None else 1.0
+
     def initial(self, *lead: int) -> State:
         return self.dynamics.initial(*lead)
 
@@ -182,7 +195,10 @@ class WorldModel(Model, FastModule, Upgrading):
         **draw: Unpack[Draw],
     ) -> Trajectory:
         (obs, actions, first), _ = self.read_steps(obs, prev_action, is_first)
-        states, last, _, _ = self.dynamics.filter(self._embed(obs), actions, first, state, **draw)
+        lengths = (x for x in self.modules() if isinstance(x, TrainedLength))
+        with evaluating(*lengths):  # observing is not training
+            inputs = self._embed(obs), actions, first, state
+            states, last, _, _ = self.dynamics.filter(*inputs, **draw)
         return self._trajectory(states, last, True)
 
     def imagine(self, state: State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
@@ -203,11 +219,9 @@ class WorldModel(Model, FastModule, Upgrading):
                 `(B, T, ...)`, as tensors on any device or as arrays. Only objectives see the rest.
             state: From before the sequences, such as the previous `out.last.detach()`.
         """
-        draw = Draw(sample=sample, generator=generator)
+        draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
-        if isinstance(core := getattr(self.dynamics, "core", None), SequenceCore):
-            core.trained_length.note(batch["is_first"].shape[-1])
         with evaluating(*self._frozen()):
             embed = self._embed(batch["obs"])
             inputs = embed, batch["prev_action"], batch["is_first"], state
@@ -222,7 +236,18 @@ class WorldModel(Model, FastModule, Upgrading):
         return Output(self.total(terms), terms, metrics, last, features, details)
 
     if TYPE_CHECKING:
-        __call__ = forward
+
+        class _Output(Output):
+            last: State
+            features: Tensor
+            states: State
+            prior: Tensor
+            posterior: Tensor
+            embed: Tensor
+
+        def __call__(
+            self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]
+        ) -> _Output: ...
 
     def step(
         self,
@@ -265,7 +290,9 @@ class WorldModel(Model, FastModule, Upgrading):
         """The goal's keys, for the decoder to score. Without one, its embedding."""
         device = self.placement[0]
         if self.decoder is None:
-            return self._embed(self.obs_space.unflatten(self.obs_space.tensors(goal, device)[0]))
+            obs = self.obs_space.unflatten(self.obs_space.tensors(goal, device)[0])
+            with evaluating(*self._own_encoders()):
+                return self._embed(obs)
         leaves, _ = self.obs_space.tensors(goal, device, partial=True)
         if not leaves.keys() & self._decoded:
             raise ValueError(f"A goal needs one of the keys that are decoded, {self._decoded}.")
@@ -320,6 +347,12 @@ class WorldModel(Model, FastModule, Upgrading):
     def rebuild(cls, description: Description, **more: object) -> Self:
         options = {name: description[name] for name in (*_OPTIONAL, "encode_only")}
         return super().rebuild(description, **options)
+
+    def adopt(self, description: Description) -> None:
+        if (clips := description["config"]["clip_unbounded"]) != self.config.clip_unbounded:
+            self.config = dataclasses.replace(self.config, clip_unbounded=clips)
+            if isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":
+                self.dynamics.clip = "all" if clips else "bounded"
 
     def upgrade(self, state: dict[str, Any], prefix: str) -> None:
         for key in [key for key in state if key.startswith(f"{prefix}rssm.")]:

@@ -140,13 +140,14 @@ class Dreamer4(Model):
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
     ) -> Output:
         """The losses "tokenizer" and "dynamics", and those of the heads."""
-        draw = Draw(sample=sample, generator=generator)
+        draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
         obs, first = batch["obs"], batch["is_first"]
         missing = batch.get("obs_missing", torch.zeros_like(first)).bool()
 
-        early = slice(None), slice(self.config.tokenizer_frames)
+        rows = [slice(None)] * (first.dim() - 1)
+        early = *rows, slice(self.config.tokenizer_frames)
         autoencoding = self.tokenizer(*select((obs, first), *early), **draw).where(
             ~missing[early], 0
         )
@@ -168,7 +169,7 @@ class Dreamer4(Model):
             losses["continue"] = self.continuation.predict(features).loss(
                 ~batch["is_terminal"].bool()
             )
-        last = Dreamer4State(*select((features, caches), slice(None), -1), encoder_cache)
+        last = Dreamer4State(*select((features, caches), *rows, -1), encoder_cache)
         return Output(self.total(losses), losses, {}, last, features, {"caches": caches})
 
     if TYPE_CHECKING:
@@ -210,7 +211,11 @@ class Dreamer4(Model):
         names = {f"tokenizer.{name}": field for name, field in TOKENIZER_FIELDS.items()}
         names |= {f"dynamics.{name}": field for name, field in DYNAMICS_FIELDS.items()}
         config = {names.get(name, name): x for name, x in description["config"].items()}
-        return dict.fromkeys(_HEADS, False) | with_old_clipping(description | {"config": config})
+        lacking = dict.fromkeys(_HEADS, False) | {"loss_weights": {"tokenizer": 1, "dynamics": 1}}
+        return lacking | with_old_clipping(description | {"config": config})
+
+    def adopt(self, description: Description) -> None:
+        self.dynamics.adopt(description)
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:

@@ -99,6 +99,9 @@ class ShortcutDynamics(Saveable):
     def upgraded(cls, description: Description) -> Description:
         return with_old_clipping(description)
 
+    def adopt(self, description: Description) -> None:
+        self.arguments["clip_unbounded"] = description["config"]["clip_unbounded"]
+
     def forward(
         self,
         latents: Tensor,
@@ -138,7 +141,7 @@ class ShortcutDynamics(Saveable):
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor, Carry]:
         """Each frame's loss, summary and cache, `(*B, T, ...)`."""
-        self.trained_length.note(frames.reset.shape[-1])
+        self.trained_length.note(frames.reset.shape[-1], self)
         summary, caches = self.remember(frames, None, sample, generator, every_step=True)
         losses = self._loss(*_apart(frames, caches), share, sample, generator)
         return losses.view(frames.reset.shape), summary, caches

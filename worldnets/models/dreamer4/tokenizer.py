@@ -113,7 +113,7 @@ class Tokenizer(Saveable):
     ) -> Tensor:
         """The loss `(*B, T)`: each key's, per value, summed. `sample=False` hides no patches."""
         leaves, tokens = self._read(obs)
-        self.trained_length.note(tokens.shape[-3] if tokens.dim() > 2 else 0)
+        self.trained_length.note(tokens.shape[-3] if tokens.dim() > 2 else 0, self)
         if sample and self.max_masked:
             share = self.max_masked * noise_like(torch.rand, tokens[..., :1, :1], generator)
             tokens = torch.where(

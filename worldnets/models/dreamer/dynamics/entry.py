@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 from worldnets.distributions.policy import imagining
 from worldnets.functional import at_least_float32
 from worldnets.layers.base import FastModule, as_size, check_width, placement
+from worldnets.layers.reach import TrainedLength
 from worldnets.model import Draw
 from worldnets.models.dreamer.dynamics.latents import Latent
 from worldnets.models.dreamer.dynamics.protocol import Filtered, LatentDistribution, State
@@ -66,6 +67,8 @@ class CheckedDynamics(FastModule):
         inputs, full = self._inputs(embed, prev_action, is_first)
         if not full:
             raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
+        if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
+            trained.note(full[-1], self.core)
         lead = full[:-1]
         noise = self._noise(full[-1], math.prod(lead), sample, generator)
         states, last, posterior = self._infer(fold(inputs, lead), lead, state, noise)

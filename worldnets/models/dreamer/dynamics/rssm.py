@@ -123,12 +123,19 @@ def kl_losses(
     posterior: Tensor,
     free_nats: float,
     over: Literal["step", "mean"],
+    seen: Tensor,
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """KL(posterior, prior) as one floored loss for each side, and as it is. All are `(B, T)`."""
+    """KL(posterior, prior) as one floored loss for each side, and as it is. All are `(B, T)`.
+
+    The mean is over the steps whose observation was `seen`, on all ranks.
+    """
     trains_prior = distribution(posterior.detach()).kl(distribution(prior))
     trains_posterior = distribution(posterior).kl(distribution(prior.detach()))
-    kl = trains_prior.detach()
-    is_free = (kl if over == "step" else joined(kl).mean()) < free_nats
+    kl = level = trains_prior.detach()
+    if over == "mean":
+        total, count = joined(torch.stack((kl.where(seen, 0).sum(), seen.sum()))[None]).sum(0)
+        level = total / count
+    is_free = level < free_nats
     losses = {"dynamics": trains_prior, "representation": trains_posterior}
     return {name: torch.where(is_free, free_nats, loss) for name, loss in losses.items()}, kl
 

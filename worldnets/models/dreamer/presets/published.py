@@ -1,7 +1,8 @@
 """The settings of each published model."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, cast
 
 from worldnets.models.dreamer.presets.config import Config
 from worldnets.settings import by_size
@@ -21,6 +22,18 @@ _TINY |= {"prior_layers": 1, "encoder_layers": 2, "decoder_layers": 2}
 _TINY |= {"reward_layers": 1, "continue_layers": 1}
 
 
+Fields = ParamSpec("Fields")
+
+
+class _Preset(Protocol[Fields]):
+    def __call__(self, size: str = ..., *_: Fields.args, **changes: Fields.kwargs) -> Config: ...
+
+
+def _changes_of(_: Callable[Fields, Config]) -> Callable[[Callable[..., Config]], _Preset[Fields]]:
+    """Tells type checkers that a preset's keywords are the fields of that class."""
+    return lambda preset: cast(_Preset[Fields], preset)
+
+
 def _changed(config: Config, size: str, changes: dict[str, Any]) -> Config:
     """A preset at its size, with a user's changes, each of which must mean something to it."""
     tiny = {k: x for k, x in _TINY.items() if size.lower() == "tiny" and not config._why_unused(k)}
@@ -38,17 +51,20 @@ def _nature(size: str, **changes: Any) -> Config:
     return Config(**{"deter": 8 * units, **sizes, **changes})
 
 
+@_changes_of(Config)
 def dreamer_v3(size: str = "12m", **changes: Any) -> Config:
     """DreamerV3 (Hafner et al., Nature 2025): tiny, 1m, 12m, 25m, 50m, 100m, 200m or 400m."""
     return _changed(_nature(size), size, changes)
 
 
+@_changes_of(Config)
 def transformer(size: str = "12m", **changes: Any) -> Config:
     """`dreamer_v3` with two transformer blocks as dynamics, after STORM (Zhang et al. 2023)."""
     core = {"core": "transformer", "core_layers": 2, "deter": 2 * _nature(size).units}
     return _changed(_nature(size, dynamics_weight=0.5, **core), size, changes)
 
 
+@_changes_of(Config)
 def state_space(size: str = "12m", **changes: Any) -> Config:
     """`dreamer_v3` with four state-space layers as dynamics, after R2I (Samsami et al. 2024)."""
     units = _nature(size).units
@@ -56,11 +72,13 @@ def state_space(size: str = "12m", **changes: Any) -> Config:
     return _changed(_nature(size, dynamics_weight=0.5, **core), size, changes)
 
 
+@_changes_of(Config)
 def r2dreamer(size: str = "12m", **changes: Any) -> Config:
     """`dreamer_v3` with R2-Dreamer's redundancy reduction in place of the decoder."""
     return _changed(_nature(size, objective="redundancy"), size, changes)
 
 
+@_changes_of(Config)
 def dreamer_v3_2023(size: str = "S", **changes: Any) -> Config:
     """DreamerV3 as first published (Hafner et al. 2023), in the sizes tiny and XS to XL.
 
@@ -151,11 +169,13 @@ _V1 = dataclasses.replace(
 )
 
 
+@_changes_of(Config)
 def dreamer_v2(size: str = "published", **changes: Any) -> Config:
     """DreamerV2 for Atari (Hafner et al. 2021): KL scale 0.1, balanced 0.8 to 0.2. Or tiny."""
     return _changed(by_size({"tiny": _V2, "published": _V2}, size), size, changes)
 
 
+@_changes_of(Config)
 def dreamer_v1(size: str = "published", **changes: Any) -> Config:
     """Dreamer (Hafner et al. 2020), or tiny. Its KL term is split in two, one per side."""
     return _changed(by_size({"tiny": _V1, "published": _V1}, size), size, changes)
