@@ -38,6 +38,8 @@ BUILDS = {
     "norm": lambda c: wn.RMSNorm(c([2, 3])),
     "encoder": lambda c: wn.MultiEncoder.from_space(Image(c([8, 8, 3])), mults=c([1, 2])),
     "specs": lambda c: (Vector(c([2]), low=c([0, 1])), Discrete(c([3, 4]), c([0, 1]))),
+    "preset": lambda c: wn.presets.dreamer_v3("1m", mults=c([1, 2]), decoder_mults=c([3, 4])),
+    "fields": lambda c: wn.presets.Config(**c({"deter": 8, "mults": [1, 2]})),
     "ValueNorm": lambda c: wn.ValueNorm(c([2, 3])),
     "ReturnNorm": lambda c: wn.ReturnNorm(percentiles=c([10, 90])),
     "Harmonizer": lambda c: (wn.Harmonizer(names=c({"a": 2})), wn.Harmonizer(names=c(["a"]))),
@@ -63,3 +65,31 @@ def test_an_optimisers_state_stays_safe_to_load():
     torch.save(wn.LaProp(groups, betas=config([0.5, 0.6])).state_dict(), file)
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert [group["betas"] for group in saved["param_groups"]] == [(0.5, 0.6), (0.1, 0.2)]
+
+
+@pytest.mark.slow
+def test_a_preset_is_a_hyperparameter_that_lightning_logs_and_restores(tmp_path):
+    pytest.importorskip("tensorboard")
+    lightning = pytest.importorskip("lightning")
+
+    class Learner(lightning.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters()
+            self.model = wn.WorldModel(Vector(2), Discrete(3), config)
+
+        def training_step(self, batch):
+            return self.model(batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    learner = Learner(preset := wn.presets.dreamer_v3("1m", deter=24))
+    logger = lightning.pytorch.loggers.TensorBoardLogger(tmp_path)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(max_steps=1, logger=logger, accelerator="cpu", **quiet)
+    trainer.fit(learner, iter([learner.model.example_batch(2, 3)]))
+    assert "deter: 24" in next(tmp_path.rglob("hparams.yaml")).read_text()
+    restored = Learner.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), weights_only=False)
+    assert restored.model.config == preset
+    torch.testing.assert_close(restored.state_dict(), learner.state_dict())

@@ -1,6 +1,7 @@
 """The direction of imports, the families' walls, and the names that the manual shows."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -98,6 +99,10 @@ def test_a_familys_names_can_be_imported_as_from_a_module():
         wn.dynamics.GRUCore,
         wn.presets.Config,
     )
+
+
+def test_a_module_within_them_is_not_run_twice():
+    assert importlib.import_module("worldnets.presets.config").Config is wn.presets.Config
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

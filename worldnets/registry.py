@@ -9,6 +9,7 @@ from worldnets.settings import suggestion
 Builder = Callable[..., Model]
 
 BUILDERS: dict[str, Builder] = {}
+_ORIGIN = "__module__", "__qualname__"
 
 
 def register_model(name: str, build: Builder) -> None:
@@ -20,7 +21,7 @@ def register_model(name: str, build: Builder) -> None:
         raise TypeError(f"Expected a name and a class or function, got {name!r} and {build!r}.")
     taken = BUILDERS.get(name, build)
     # A notebook's cell may run twice.
-    if getattr(taken, "__qualname__", taken) != getattr(build, "__qualname__", build):
+    if any(getattr(taken, x, taken) != getattr(build, x, build) for x in _ORIGIN):
         raise ValueError(f"A model is registered as {name!r} already; choose another name.")
     BUILDERS[name] = build
 

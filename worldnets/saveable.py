@@ -5,8 +5,11 @@ import inspect
 import json
 from typing import Any, ClassVar
 
+import numpy as np
+from torch import nn
 from typing_extensions import Self
 
+from worldnets._containers import plain
 from worldnets.layers.base import Composite
 from worldnets.settings import Settings
 from worldnets.spaces import Schema
@@ -22,7 +25,7 @@ class Saveable(Composite):
     """What `wn.save` takes. A subclass is built again from the keywords that it was given.
 
     Attributes:
-        kind: The name under which a file finds the class. A subclass of a class that has one
+        kind: The name under which a file finds the class. A subclass of one of ours that has one
             keeps it, and is loaded with `into=`.
         arguments: Those keywords, but for the spaces.
     """
@@ -36,24 +39,37 @@ class Saveable(Composite):
     arguments: dict[str, Any]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
-        if not (abstract or cls.kind):
-            is_ours = cls.__module__.startswith("worldnets.")
+        is_ours = cls.__module__.startswith("worldnets.")
+        if not abstract and (not cls.kind or "." in cls.kind):
             cls.kind = cls.__name__ if is_ours else f"{cls.__module__}.{cls.__qualname__}"
             KINDS[cls.kind] = cls
 
     def __new__(cls, *args: object, **keywords: object) -> Self:
         self = super().__new__(cls)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
-        given = dict(zip(names, args, strict=False)) | keywords
+        taken = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        # With the defaults, since those of a user's class may change after a file is written.
+        given = {x.name: x.default for x in taken if _as_json(x.default) != OPAQUE}
+        given |= dict(zip((x.name for x in taken), args, strict=False)) | keywords
         kept = {name: x for name, x in given.items() if name not in (*SPACES, *cls._saved_parts)}
         vars(self)["arguments"] = {name: _as_json(x) for name, x in kept.items()}
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | nn.Parameter) and hasattr(type(self), name):
+            raise AttributeError(
+                f"`{name}` is a member of {type(self).__name__} already, which would hide this "
+                f"{type(value).__name__}. Assign it to another name."
+            )
+        super().__setattr__(name, value)
 
     def describe(self) -> Description:
         """What `rebuild` needs. Overrides are part of the resolved spaces."""
         spaces = {name: getattr(self, name).to_json() for name in SPACES if hasattr(self, name)}
         parts = {name: describe(getattr(self, name)) for name in self._saved_parts}
-        return {"kind": self.kind, "config": self._settings(), **spaces, **parts}
+        config = self._settings()
+        tuples = [name for name, x in config.items() if isinstance(x, tuple)]
+        found = {"kind": type(self).kind, "config": config, **spaces, **parts}
+        return found | ({"tuples": tuples} if tuples else {})  # JSON has only lists
 
     def _settings(self) -> dict[str, Any]:
         if self._config_class is not None:
@@ -76,6 +92,7 @@ class Saveable(Composite):
     def rebuild(cls, description: Description, **more: object) -> Self:
         """The described module, with new weights."""
         config = description["config"]
+        config = config | {name: tuple(config[name]) for name in description.get("tuples", ())}
         if opaque := [name for name, value in config.items() if value == OPAQUE]:
             raise ValueError(f"`{opaque[0]}` is an object of your own")
         taken = inspect.signature(cls.__init__).parameters
@@ -115,6 +132,7 @@ def spaces_of(description: Description) -> dict[str, Any]:
 
 
 def _as_json(value: object) -> object:
+    value = value.item() if isinstance(value, np.generic) else plain(value)
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):

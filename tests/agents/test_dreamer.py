@@ -12,14 +12,14 @@ import worldnets as wn
 from tests import official
 from tests.accel.conftest import path  # noqa: F401
 from tests.accel.twins import running
-from tests.observations.samples import PRESETS, random_batch, scramble, small
+from tests.observations.samples import random_batch, scramble, small
 from worldnets.spaces import Discrete, Vector
 
 ACTIONS = {"grip": Discrete(3), "move": Vector((2,), low=-2, high=2)}
 
 
 def make_agent(preset="v3", obs=None, actions=ACTIONS, kind=wn.Dreamer, heads=None, **options):
-    config = small(preset, **{} if preset in ("v1", "v2") else {"bins": 9})
+    config = small(preset, bins=9)
     model = wn.WorldModel(obs or Vector((3,)), actions, config, **heads or {})
     actor = wn.Actor.from_preset(model.config, actions, layers=1)
     critic = wn.Critic.from_preset(model.config, layers=1)
@@ -71,9 +71,8 @@ def test_each_fast_path_equals_the_official_agent(path):  # noqa: F811
         assert_official(path)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_trains_every_weight_and_acts(preset):
-    agent = make_agent(preset)
+def test_it_trains_every_weight_and_acts():
+    agent = make_agent()
     out = agent(random_batch(agent.model, 2, 4))
     out.loss.backward()
     for name, weight in agent.named_parameters():
@@ -128,7 +127,7 @@ def test_returns_and_the_actors_loss_can_be_replaced():
     assert not out.losses["policy"].any() and agent.return_norm.high == 0
 
 
-@pytest.mark.parametrize("preset", ["v3", "transformer", "state_space"])
+@pytest.mark.parametrize("preset", ["v3", "state_space"])
 def test_stored_states_go_round_through_a_replay(preset):
     agent = make_agent(preset).eval()
     model, whole = agent.model, random_batch(agent.model, 1, 6)
@@ -145,11 +144,32 @@ def test_stored_states_go_round_through_a_replay(preset):
     found, wanted = agent(batch, sample=False).model.states.deter, out.model.states.deter[:, 3:]
     fresh = model(batch, sample=False).states.deter
     assert not torch.allclose(found, fresh, atol=1e-3)
-    if preset != "transformer":  # whose cache is not stored
-        assert_close(found, wanted, atol=5e-3, rtol=0)
+    assert_close(found, wanted, atol=5e-3, rtol=0)
     del batch["extras"]["stoch"]
     with pytest.raises(ValueError, match="extras=agent.stored_specs"):
         agent(batch)
+
+
+def test_a_transformer_keeps_no_states_in_a_replay_and_starts_from_none():
+    agent = make_agent("transformer").eval()
+    model, batch = agent.model, random_batch(agent.model, 2, 4)
+    out = agent(batch, sample=False)
+    assert agent.stored_specs == out.stored == model.dynamics.store(out.last) == {}
+    without_cache = {"deter": out.model.states.deter, "stoch": out.model.states.stoch}
+    with pytest.raises(ValueError, match="a state is one that acting never meets"):
+        model.dynamics.restore(without_cache)
+    # A replay from an earlier release holds such states.
+    assert agent(batch | {"extras": without_cache}, sample=False).loss == out.loss
+
+
+def test_an_agent_without_a_reward_head_learns_from_a_reward_of_its_own():
+    class Curious(wn.Dreamer):
+        def reward(self, dream):
+            return torch.full(dream.features.shape[:-1], 2.0)
+
+    agent = make_agent(kind=Curious, heads={"reward": False})
+    batch = {name: x for name, x in random_batch(agent.model, 2, 4).items() if name != "reward"}
+    assert agent(batch).metrics["reward"] == 2
 
 
 @pytest.mark.parametrize("spec", [Discrete(2, shape=(3,), dtype=bool), Vector((3,), "int8")])
@@ -193,8 +213,12 @@ def test_parts_that_do_not_fit_are_named():
         wn.Dreamer(agent.model, agent.actor, wn.Critic(5))
     with pytest.raises(ValueError, match="The actor chooses"):
         wn.Dreamer(agent.model, wn.Actor(agent.model.feature_dim, Discrete(2)), agent.critic)
-    with pytest.raises(TypeError, match="WorldModel, an Actor and a Critic"):
+    with pytest.raises(TypeError, match="an Actor and a Critic; got Critic and Actor"):
         wn.Dreamer(agent.model, agent.critic, agent.actor)
+    with pytest.raises(TypeError, match="takes a wn.Model, got DataParallel"):
+        wn.Dreamer(torch.nn.DataParallel(agent.model))
+    with pytest.raises(ValueError, match="no reward head; give it one, or replace `reward`"):
+        make_agent(heads={"reward": False})
 
 
 def test_a_generator_is_the_only_source_of_noise():

@@ -164,7 +164,7 @@ def test_batches_are_bounded_and_count_every_window(monkeypatch):
     monkeypatch.setattr(scores, "_BATCH_ROWS", 12)
     model.encoder.register_forward_hook(lambda module, args, y: sizes.append(len(y)))
     assert_close(wn.evaluate(model, one_window(), 2, 2, 7).errors, wanted, rtol=1e-4, atol=1e-6)
-    assert sizes == [3, 3, 1]
+    assert sizes == [3, 3, 3, 3, 1, 1]  # the context, and then the rest
 
 
 def test_the_mean_of_a_large_column_comes_from_a_share_of_its_rows(monkeypatch):
@@ -185,7 +185,7 @@ def test_keys_that_are_not_decoded_are_left_out():
     [
         ({"horizon": 8}, ValueError, "the longest has 9"),
         ({"context": 0}, ValueError, "`context` must be at least 1"),
-        ({"replay": {}}, TypeError, "WorldModel or a Dreamer4, and a SequenceReplay"),
+        ({"replay": {}}, TypeError, "a wn.Model and a SequenceReplay; got WorldModel and dict"),
         ({"model": model_for({"ear": Vector((2,))})}, ValueError, "obs/ear"),
     ],
 )

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import tracemalloc
@@ -14,6 +15,7 @@ from torch import nn
 import worldnets as wn
 from tests import official
 from tests.io import tiny
+from tests.observations.samples import random_batch
 from worldnets.io import load, save
 from worldnets.spaces import Discrete, Image, Vector
 
@@ -27,17 +29,16 @@ def assert_identical(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-def rewrite(path, edit):
-    """Copy a fixture to `path`, after `edit(description, tensors)`."""
-    source = tiny.FIXTURES / "dreamer_v3.safetensors"
+def rewrite(path, edit, source=tiny.FIXTURES / "dreamer_v3.safetensors"):
+    """Copy a file to `path` without a checksum, after `edit(description, tensors)`."""
     with safe_open(source, "pt") as file:
         description = json.loads(file.metadata()["worldnets"])
-    tensors = safetensors.torch.load_file(source)
+    tensors = safetensors.torch.load(source.read_bytes())
     edit(description, tensors)
     safetensors.torch.save_file(tensors, path, {"worldnets": json.dumps(description)})
 
 
-@pytest.mark.parametrize("name", tiny.NAMES)
+@pytest.mark.parametrize("name", ["dreamer_v3", "actor", "critic"])
 def test_a_model_comes_back_from_the_file_alone(path, name):
     model = tiny.build(name)
     save(model, path)
@@ -78,6 +79,54 @@ def test_every_option_of_a_world_model_is_kept(path):
         assert getattr(loaded, name) == getattr(model, name)
     assert loaded.reward is None and loaded.continuation is None
     assert_identical(loaded(batch, sample=False), model(batch, sample=False))
+
+
+def test_a_whole_agent_comes_back_from_one_file(path):
+    model = tiny.build(obs_space={"legal": Discrete(2, shape=(3,))}, action_space=Discrete(3))
+    critic = wn.Critic.from_preset(model, slow_rate=0.5)
+    agent = tiny.scrambled(wn.Dreamer(model, critic=critic, horizon=2, mask="legal"))
+    batch = random_batch(model, 2, 3)
+    agent(batch)  # moves the return normaliser
+    agent.entropy_weight, agent.actor.min_std, model.loss_weights["reward"] = 0.5, 0.2, 3.0
+    save(agent, path)
+    loaded = load(path)
+    assert (loaded.actor.min_std, loaded.critic.slow_rate) == (0.2, 0.5)
+    assert not any(weight.requires_grad for weight in loaded.critic.slow.parameters())
+    assert_identical(loaded(batch, sample=False), agent(batch, sample=False))
+
+
+def test_an_agent_of_ones_own_opens_only_into_its_like(path):
+    class Doubled(wn.Dreamer):
+        def reward(self, dream):
+            return 2 * super().reward(dream)
+
+    save(agent := Doubled(tiny.build()), path)
+    with pytest.raises(ValueError, match="is a Doubled.*into=model"):
+        load(path)
+    with pytest.raises(ValueError, match="its `core` is 'layer_norm_gru'"):
+        load(path, into=Doubled(tiny.build("dreamer_v2")))
+    assert_identical(
+        load(path, into=Doubled(tiny.build(), lam=0.5)).state_dict(), agent.state_dict()
+    )
+
+
+@pytest.mark.parametrize("name", ["dreamer_v3", "dreamer4"])
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_model_that_was_stored_clipping_unbounded_actions_goes_on_doing_so(path, name, fills):
+    def tells_2_from_9(model):
+        state = model.step(torch.zeros(2, 1), [[2.0], [9.0]], [False] * 2, sample=False)
+        return not torch.allclose(*state.features)
+
+    def as_in_format_1(description, _):
+        del description["config"]["clip_unbounded"]
+        description["format"] = 1
+
+    save(model := wn.create_model(name, Vector(1), Vector(1)), path)
+    assert tells_2_from_9(model) and tells_2_from_9(load(path))
+    rewrite(path, as_in_format_1, source=path)
+    stored = load(path, into=model if fills else None)
+    save(stored, path)
+    assert not tells_2_from_9(stored) and not tells_2_from_9(load(path))
 
 
 def test_annealed_settings_are_kept(path):
@@ -164,7 +213,10 @@ def tie(model):
         (lambda: changed(lambda m: m.add_module("reward", wn.ScalarHead(14))), "`reward.mlp"),
         (lambda: changed(tie), "tied"),
         (lambda: Subclass(Vector((2,)), Discrete(2), tiny.config()), "is a Subclass"),
-        (lambda: tiny.build("actor", activation=nn.Softsign), "`activation` must be a class"),
+        (
+            lambda: tiny.build("actor", activation=nn.Softsign),
+            "`activation` is an object of your own",
+        ),
     ],
 )
 def test_a_model_with_own_parts_opens_only_into_its_like(path, make, reason):
@@ -223,6 +275,41 @@ def test_a_cut_file_is_named(tmp_path_factory, share):
         load(path)
 
 
+def test_no_flipped_bit_loads_as_a_different_model(path):
+    """Half of the 1,000 are in the description and the table of tensors; half, in weights."""
+    save(model := tiny.build(), path)
+    whole, wanted = path.read_bytes(), (model.describe(), dict(model.state_dict()))
+    header, rng = 8 * (8 + int.from_bytes(whole[:8], "little")), np.random.default_rng(0)
+    bits = [
+        *rng.choice(header, 500, False),
+        *header + rng.choice(8 * len(whole) - header, 500, False),
+    ]
+    refused = 0
+    for bit in bits:
+        flipped = bytearray(whole)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        try:
+            loaded = load(path)
+        except ValueError as error:
+            assert path.name in str(error)
+            refused += 1
+        else:
+            assert loaded.describe() == wanted[0]
+            assert_identical(dict(loaded.state_dict()), wanted[1])
+    print(f"{refused} of {len(bits)} were refused")
+
+
+def test_a_damaged_file_leaves_the_model_that_it_would_fill_as_it_was(path):
+    save(tiny.build("critic"), path)
+    whole, critic = path.read_bytes(), tiny.build("critic")
+    path.write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:])
+    before = copy.deepcopy(critic.state_dict())
+    with pytest.raises(ValueError, match="model.safetensors is damaged.*Restore it from a copy"):
+        load(path, into=critic)
+    assert_identical(critic.state_dict(), before)
+
+
 def test_a_foreign_file_is_named(path):
     torch.save(tiny.build().state_dict(), path)
     with pytest.raises(ValueError, match="model.safetensors.*torch.load"):
@@ -240,7 +327,8 @@ def test_a_foreign_file_is_named(path):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda d, t: d.update(format=2, version="9.0"), "format 2, from worldnets 9.0.*Upgrade"),
+        (lambda d, t: d.update(format=3, version="9.0"), "format 3, from worldnets 9.0.*Upgrade"),
+        (lambda d, t: d.update(format=2), "does not match its checksum"),
         (lambda d, t: d["config"].update(experts=4), "newer worldnets.*experts"),
         (lambda d, t: d["config"].update(norm="batch"), "`norm` must be"),
         (lambda d, t: d.update(kind="Planner"), "'Planner' is unknown"),
@@ -248,7 +336,7 @@ def test_a_foreign_file_is_named(path):
         (lambda d, t: d.pop("loss_weights"), "lacks 'loss_weights'"),
         (lambda d, t: t.pop("rssm.core.cell.gates.bias"), "gates.bias` is absent"),
         (lambda d, t: t.update(extra=torch.ones(1)), "`extra`.*should be absent"),
-        (lambda d, t: t.update({k: x.long() for k, x in t.items()}), "is I64"),
+        (lambda d, t: t.update({k: x.long() for k, x in t.items()}), "is torch.int64"),
     ],
 )
 def test_a_newer_or_inconsistent_file_is_named(path, edit, message):

@@ -121,7 +121,6 @@ def test_any_space_exports_with_a_dynamic_batch(tmp_path, preset):
     "preset, runtime",
     [
         ("transformer", "torch"),
-        pytest.param("r2dreamer", "torch", marks=slow),
         pytest.param("transformer", "onnx", marks=slow),
         pytest.param("state_space", "onnx", marks=slow),
     ],

@@ -55,6 +55,14 @@ def test_a_step_attends_to_its_window_within_its_episode(kv_heads, soft_cap, win
         assert_close(found, by_formula(layer, row, torch.tensor(sees)))
 
 
+@pytest.mark.parametrize("trained, reach", [(1, 1), (2, 2), (3, 2), (7, 3), (8, 8), (99, 8)])
+def test_short_training_sequences_shrink_the_window(trained, reach):
+    layer, x = scramble(wn.Attention(16, 4, window=8)).double(), torch.randn(20, 16).double()
+    age = torch.arange(20)[:, None] - torch.arange(20)
+    found, _ = layer(x, trained=torch.tensor(trained))
+    assert_close(found, by_formula(layer, x, (age >= 0) & (age < reach)))
+
+
 @given(GROUPS, CAPS, st.booleans())
 def test_without_a_window_a_token_attends_to_all_that_the_mask_allows(kv_heads, soft_cap, masked):
     layer = scramble(wn.Attention(16, 4, kv_heads=kv_heads, soft_cap=soft_cap)).double()

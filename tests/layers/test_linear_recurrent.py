@@ -129,3 +129,12 @@ def test_eigenvalues_that_training_pushed_past_zero_stay_stable():
     layer.eigenvalues[:4], layer.log_step[:] = 5.0, math.log(0.1)
     _, (state,) = layer(torch.zeros(1000, 2), carry=(torch.ones(8),))
     assert state.norm() <= math.sqrt(8)
+
+
+@torch.no_grad()
+def test_in_bfloat16_a_thousand_single_steps_carry_what_one_pass_does():
+    layer, x, carry = wn.StateSpaceLayer(32, 32).bfloat16(), torch.randn(1, 32).bfloat16(), None
+    for _ in range(1000):
+        _, carry = layer(x, carry=carry)
+    _, (wanted,) = layer.double()(x.double().expand(1000, -1))
+    assert (carry[0] - wanted).norm() < 0.005 * wanted.norm()

@@ -140,3 +140,16 @@ def test_its_reward_is_the_members_deviation_averaged_over_dimensions():
         objective.reward(features[:3], actions)
     with pytest.raises(ValueError, match=r"features of shape \(..., 28\)"):
         objective.reward(features[:, :5], actions)
+
+
+@pytest.mark.parametrize("kind", [RedundancyReduction, InfoNCE, SIGReg])
+def test_a_step_without_its_observation_counts_as_absent(kind):
+    def loss(features, embed, **batch):
+        context = context_of(features, embed)
+        generator = torch.Generator().manual_seed(0)
+        return objective(context._replace(batch=context.batch | batch, generator=generator))
+
+    objective = SIGReg(4) if kind is SIGReg else kind(5, 3)
+    features, embed = torch.randn(6, 2, 5), torch.randn(6, 2, 3)
+    missing = (torch.arange(6) >= 4)[:, None].expand(6, 2)
+    assert_close(loss(features, embed, obs_missing=missing), loss(features[:4], embed[:4]))

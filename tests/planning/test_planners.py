@@ -51,11 +51,12 @@ class Known(nn.Module):
         return at(torch.stack(rows[1:], -2))
 
     def rollout(self, state, policy, horizon, **_):
-        actions = []
+        start, actions = state, []
         for _ in range(horizon):
             actions.append(policy(state))
             state = at(self.advance(state.deter, actions[-1]))
-        return None, torch.stack(actions, state.deter.dim() - 1)
+        actions = torch.stack(actions, state.deter.dim() - 1)
+        return self.imagine(start, actions), actions
 
 
 class Head(nn.Module):
@@ -74,9 +75,9 @@ def at(x):
     return wn.RSSMState(x, x[..., :0])
 
 
-def known(advance, space, **heads):
+def known(advance, space, preset="v3", **heads):
     parts = {"decoder": False, "reward": False, "continuation": False} | heads
-    return wn.WorldModel(OBS, space, small("v3"), dynamics=Known(advance), **parts)
+    return wn.WorldModel(OBS, space, small(preset), dynamics=Known(advance), **parts)
 
 
 def learned(preset="v3", space=FORCE, **parts):
@@ -144,9 +145,10 @@ def test_mppi_does_not_stall_when_one_elite_takes_all_the_weight():
     assert excess(planner).max() < 0.05
 
 
-def test_a_value_makes_up_for_a_short_horizon(kind):
+@pytest.mark.parametrize("given_as", [Head, lambda function: function], ids=["critic", "function"])
+def test_a_value_makes_up_for_a_short_horizon(kind, given_as):
     model, (least, _) = known(push, FORCE), riccati()
-    critic = Head(lambda x: -quadratic(x, least))
+    critic = given_as(lambda x: -quadratic(x, least))
     assert excess(kind(model, cost=cart_cost, horizon=1, **FEWER), sample=False).mean() > 0.2
     planner = kind(model, cost=cart_cost, horizon=1, critic=critic, **FEWER)
     assert excess(planner, sample=False).max() < 0.01
@@ -207,6 +209,67 @@ def test_later_rewards_count_by_discount_and_continuation(
     assert planner(at(torch.zeros(2)), sample=False)[0] == waits
 
 
+@pytest.mark.parametrize("preset", ["v3", "v3_2023"])
+@pytest.mark.parametrize("later, waits", [(1.002, 0), (1.004, 1)])
+def test_rewards_and_the_value_have_one_discount(kind, preset, later, waits):
+    """A reward on the second step, or a value `later` times as large a step of 0.997 after."""
+
+    def advance(x, choice):
+        return torch.stack((x[..., 0] + 1, torch.where(x[..., 0] == 0, choice, x[..., 1])), -1)
+
+    learnt = {"v3": 332 / 333, "v3_2023": 1}[preset]
+    heads = {
+        "reward": Head(lambda x: 1e4 * (x[..., 0] == 2) * (x[..., 1] == 0)),
+        "continuation": Head(lambda x: torch.full_like(x[..., 0], learnt)),
+    }
+    model = known(advance, Discrete(2), preset, **heads)
+    planner = kind(model, critic=Head(lambda x: 1e4 * later * x[..., 1]), **QUICK | {"horizon": 2})
+    assert planner(at(torch.zeros(2)), sample=False)[0] == waits
+
+
+def test_ending_an_episode_spares_no_cost(kind):
+    """The choice 1 costs more, but ends the episode."""
+    ends = Head(lambda x: (x[..., 0] == 0).float())
+    model = known(lambda x, choice: x + choice[..., None], Discrete(2), continuation=ends)
+    planner = kind(model, cost=lambda _, choices: 10 + 5 * choices, **QUICK)
+    assert planner(at(torch.zeros(2)), sample=False)[0] == 0
+
+
+class Position(nn.Module):
+    def predict(self, features):
+        return wn.distributions.Regression(features, event_dims=1)
+
+
+@pytest.mark.parametrize("goal", [np.array([1.0, 1.0]), STARTS.flip(0) / 2], ids=["one", "each"])
+def test_a_goal_is_reached_whatever_the_rewards_and_the_ends(kind, goal):
+    heads = {
+        "reward": Head(lambda x: 100 * x[..., 0]),
+        "continuation": Head(lambda x: x[..., 0] * 0),
+    }
+    model = known(torch.add, Vector(2, low=-4, high=4), decoder=Position(), **heads)
+    action, _ = kind(model, horizon=1, iterations=10)(at(STARTS), goal=goal, sample=False)
+    assert_close(action, torch.as_tensor(goal).float() - STARTS, atol=0.1, rtol=0)
+
+
+def test_goals_that_do_not_fit_are_explained(kind):
+    model = known(push, FORCE, decoder=Position())
+    with pytest.raises(ValueError, match="has a `cost`, so it takes no `goal`"):
+        kind(model, cost=cart_cost, **QUICK)(at(STARTS), goal=STARTS)
+    with pytest.raises(ValueError, match=r"`goal` has leading dimensions \(3,\)"):
+        kind(model, **QUICK)(at(STARTS), goal=STARTS[:3])
+    model = wn.WorldModel({"a": OBS, "b": OBS}, FORCE, small("v3"), encode_only=["a"])
+    with pytest.raises(ValueError, match=r"one of the keys that are decoded, \['b'\]"):
+        kind(model, **QUICK)(model.initial(), goal={"a": STARTS[0]})
+
+
+def test_a_goal_may_hold_only_some_keys(kind):
+    model = scramble(wn.WorldModel({"a": OBS, "b": OBS}, Discrete(5), small("v3")), 0.5)
+    ahead = model.imagine(model.initial(5), torch.arange(5)[:, None], sample=False)
+    goal = {"b": model.decode(ahead.features[:, 0])["b"].mean}
+    planner = kind(model, horizon=1, candidates=64, elites=1, iterations=1)
+    assert planner(model.initial(5), goal=goal)[0].tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_cost_that_counts_is_discounted_too(kind):
     def cost(states, choices):
         total = states.deter[..., 0]
@@ -257,6 +320,7 @@ def test_every_preset_is_searched_from_its_whole_state(kind, preset):
         features = model.dynamics.imagine(state, plan.expand(3, 2), sample=False).features
         reward = model.reward.predict(features).mean
         alive = model.continuation.predict(features).mean
+        alive = alive * (1 - 1 / 333 if preset == "v3_2023" else 1)  # the others have learnt it
         last = reward[:, 1] + alive[:, 1] * critic.predict(features[:, 1]).mean
         scores.append(reward[:, 0] + alive[:, 0] * last)
     before = tree_map(torch.clone, state)
@@ -356,7 +420,7 @@ def test_the_refit_weighs_elites_as_each_method_says(kind):
     assert torch.isclose(action / 3, allowed).any()
 
 
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_plans_without_a_finite_cost_are_avoided(kind, bad):
     def cost(_, u):
         return torch.where(u[..., 0] < 2, bad, 20 * u[..., 0])
@@ -385,13 +449,15 @@ def test_the_search_goes_on_after_an_iteration_that_found_nothing(kind):
         ({"actor": Head(abs), "proposals": 64}, ValueError, "`proposals` .64."),
         ({"discount": 1.5}, ValueError, "`discount` must be"),
         ({"discount": math.nan}, ValueError, "`discount` must be"),
-        ({"cost": None}, ValueError, "no reward head"),
+        ({"cost": None}, ValueError, "no rewards, so plan with a `goal` or a `cost`"),
         ({"cost": lambda s, u: u}, ValueError, r"one number per step, \(4, 64, 3\); got \(4, "),
         ({"cost": lambda s, u: None}, ValueError, "one number per step"),
         ({"cost": lambda s, u: u[..., 0] * math.nan}, ValueError, "No plan has a finite score"),
         ({"actor": wn.Actor(2, Discrete(3))}, ValueError, "The actor chooses"),
         ({"critic": wn.Critic(5, units=4)}, ValueError, r"expects input of shape \(\.\.\., 5\)"),
-        ({"model": nn.Identity()}, TypeError, "takes a WorldModel"),
+        ({"model": nn.Identity()}, TypeError, "takes a wn.Model, got Identity"),
+        ({"critic": 3}, TypeError, "`critic` must be a Critic or a function"),
+        ({"critic": abs}, ValueError, r"one number per plan, \(4, 64\); got \(4, 64, 2\)"),
     ],
 )
 def test_bad_settings_are_explained(kind, options, error, message):

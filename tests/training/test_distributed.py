@@ -33,7 +33,8 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "job", ["flat_adam", "world_models", "other_presets", "dreamer", "normalizers"]
+    "job",
+    ["flat_adam", "world_models", "other_presets", "batch_statistics", "dreamer", "normalizers"],
 )
 def test_two_processes_equal_one_on_the_joined_batch(ranks, job):
     assert_close(ranks[0][job], ranks[1][job], atol=0, rtol=0)

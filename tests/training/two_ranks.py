@@ -81,22 +81,47 @@ def accelerated(rank):
 
 
 def other_presets(rank):
-    """The gradients of a second step. Alone, the mean over the ranks' halves of the batch.
-
-    That is not the joined batch for R2-Dreamer, whose correlations are those within one rank.
-    """
+    """The gradients of a second step."""
     results, spaces = {}, tiny_model()
-    for preset in ("transformer", "state_space", "r2dreamer"):
+    for preset in ("transformer", "state_space"):
         torch.manual_seed(rank or 0)
         config = small(preset, free_nats=0, mults=(1, 2), decoder_blocks=2)
         model = scramble(wn.WorldModel(spaces.obs_space, spaces.action_space, config)).double()
         learner, optimizer = parallel(model, rank), torch.optim.SGD(model.parameters(), 1e-3)
         for step in range(2):
             optimizer.zero_grad()
-            batches = [tiny_batch(rows(i), step) for i in ((0, 1) if rank is None else (rank,))]
-            torch.stack([learner(batch, sample=False).loss for batch in batches]).mean().backward()
+            learner(tiny_batch(rows(rank), step), sample=False).loss.backward()
             optimizer.step()
         results[preset] = flatten_gradients(model)
+    return results
+
+
+def batch_statistics(rank):
+    """The gradients of losses that compare a batch's rows. Only rank 1 has a placeholder."""
+
+    def model_of(preset, objectives=None, **changes):
+        torch.manual_seed(0)
+        spaces = wn.spaces.Vector(2), wn.spaces.Discrete(3)
+        return scramble(
+            wn.WorldModel(*spaces, small(preset, **changes), objectives=objectives)
+        ).double()
+
+    results, batch = {}, random_batch(plain := model_of("v1", free_nats=0), 4, 3)
+    missing = torch.arange(12).view(4, 3) == 11
+    kl = plain(batch, sample=False).losses["dynamics"].detach()
+    floor = (kl[~missing].mean() + min(kl[:2].mean(), kl[2:][~missing[2:]].mean())).item() / 2
+    models = {
+        "redundancy": model_of("r2dreamer"),
+        "infonce": model_of("r2dreamer", objective="infonce"),
+        "sigreg": model_of("v3", {"sigreg": wn.objectives.SIGReg(4)}),
+        "floor": model_of("v1", free_nats=floor),  # above one rank's mean, and below that of both
+    }
+    batch |= {} if rank == 0 else {"obs_missing": missing}
+    for name, model in models.items():
+        learner, generator = parallel(model, rank), torch.Generator().manual_seed(0)
+        own = {key: x[rows(rank)] for key, x in batch.items()}
+        learner(own, sample=False, generator=generator).loss.backward()
+        results[name] = flatten_gradients(model)
     return results
 
 
@@ -174,6 +199,6 @@ if __name__ == "__main__":
     patience = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
     jobs = [flat_adam, world_models, other_presets, dreamer, accelerated, normalizers]
-    jobs += [unequal_gradients, failures, subgroups]
+    jobs += [batch_statistics, unequal_gradients, failures, subgroups]
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
     dist.destroy_process_group()

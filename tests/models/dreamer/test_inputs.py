@@ -29,7 +29,7 @@ def echo(space, width, **options):
     [
         (Discrete(3, start=5), 6, True, [0, 1, 0]),
         (Discrete([2, 3]), [1, 0], True, [0, 1, 1, 0, 0]),
-        (Vector(2), [0.5, -4.0], True, [0.5, -1]),
+        (Vector(2, low=-1, high=1), [0.5, -4.0], True, [0.5, -1]),
         (Vector(2), [0.5, -4.0], False, [0.5, -4]),
         (Vector((), low=0, high=10), 7.5, True, [0.5]),
         (Vector(3, low=[-2, 0, 5], high=[2, math.inf, math.inf]), [1, 3, 7], False, [0.5, 3, 1]),
@@ -43,9 +43,20 @@ def test_the_code_of_an_action(space, action, clip, code, fast):
     assert not rssm.step(torch.zeros(1), action, True).deter.any()
 
 
+@pytest.mark.parametrize(
+    "clip_unbounded, code", [(False, [0.5, -1 - math.log(4), 1]), (True, [0.5, -1, 1])]
+)
+def test_an_unbounded_action_is_compressed_so_that_distinct_ones_stay_distinct(
+    clip_unbounded, code
+):
+    space = Vector(3, low=[-math.inf, -math.inf, -1], high=[math.inf, 0, 1])
+    state = echo(space, 3, clip_unbounded=clip_unbounded).step(torch.zeros(1), [0.5, -4, 4], False)
+    assert state.deter.tolist() == pytest.approx(code)
+
+
 def test_no_gradient_passes_through_the_divisor_of_a_clipped_action():
     action = torch.tensor([0.5, -4.0], requires_grad=True)
-    echo(Vector(2), 2).step(torch.zeros(1), action, False).deter.sum().backward()
+    echo(Vector(2, low=-1, high=1), 2).step(torch.zeros(1), action, False).deter.sum().backward()
     assert_close(action.grad, torch.tensor([1, 0.25]))
 
 

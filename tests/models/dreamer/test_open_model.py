@@ -97,10 +97,11 @@ def test_objectives_get_the_context_and_join_the_total():
     assert_close(out.loss, sum(w * x.mean() for w, x in zip(weights, out.losses.values())))  # noqa: B905
 
 
-def test_the_output_has_six_fields_and_keeps_its_embedding():
+def test_the_output_keeps_its_details_through_a_map_and_a_copy():
     model = model_with()
     out = model(random_batch(model, 2, 3))
-    assert len(out) == 6 and out[2] is out.states and model.dynamics is model.rssm
+    with pytest.raises(AttributeError, match="no `embedding`, only .*'embed'"):
+        _ = out.embedding
     assert torch.equal(tree_map(lambda x: 2 * x, out).embed, 2 * out.embed)
     assert torch.equal(copy.deepcopy(tree_map(torch.detach, out)).embed, out.embed)
 
@@ -109,6 +110,8 @@ def test_assigning_dynamics_replaces_the_rssm():
     model, other = model_with(), model_with().rssm
     keys, model.dynamics = list(model.state_dict()), other
     assert model.rssm is model.dynamics is other and list(model.state_dict()) == keys
+    with pytest.raises(AttributeError, match="`rssm` is a member of WorldModel"):
+        model.rssm = model_with().dynamics
 
 
 @pytest.mark.parametrize("name", ["reward", "continuation"])

@@ -153,9 +153,8 @@ def test_training_calls_each_module_as_often_for_any_length(kind):
     assert counts[1] == 2 * counts[0]
 
 
-@every_kind
-def test_it_comes_back_from_a_file(kind, tmp_path):
-    model = build(kind)
+def test_a_core_that_no_preset_has_comes_back_from_a_file(tmp_path):
+    model = build("min_gru")
     batch = episodes(model)
     wn.save(model, tmp_path / "model")
     loaded = wn.load(tmp_path / "model")
@@ -167,7 +166,7 @@ def test_a_core_can_mix_its_layers():
     layers = wn.MinGRU(6, 8), wn.TransformerBlock(8, 2, window=2), wn.StateSpaceLayer(8, 2)
     latent = CategoricalLatent(8, 8, 3, 4, hidden=4, posterior_reads_deter=False)
     dynamics = ParallelDynamics(SequenceCore(12, 5, layers, 4), latent, ACTIONS)
-    model = wn.WorldModel(Vector(2), ACTIONS, small("v3"), dynamics=dynamics)
+    model = wn.WorldModel(Vector(2), ACTIONS, small("v3"), dynamics=dynamics).eval()
     batch = episodes(model)
     head = model(at(batch, slice(5)), sample=False)
     tail = model(at(batch, slice(5, None)), state=head.last, sample=False)
@@ -193,3 +192,14 @@ def test_mistakes_are_explained():
     ):
         with pytest.raises(ValueError, match="`carry` must"):
             model(batch, state=other(batch).last)
+
+
+@torch.no_grad()
+def test_a_bfloat16_model_keeps_a_float32_carry_through_acting_and_a_replay():
+    model = build("state_space").bfloat16()
+    row = at(episodes(model), 0)
+    state = model.step(row["obs"], row["prev_action"], row["is_first"])
+    dream = model.imagine(state, random_value(ACTIONS, 3, 2))
+    for each in model.initial(3), state, model.restore(model.store(state)), dream.last:
+        assert each.deter.dtype == torch.bfloat16
+        assert {x.dtype for x in each.carry} == {torch.float32}

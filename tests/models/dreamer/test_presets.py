@@ -165,10 +165,10 @@ def test_units_also_narrows_the_vector_networks_of_2023():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_presets_are_frozen_hashable_and_survive_json(preset):
-    config = PRESETS[preset](deter=np.int64(64), mults=[np.int32(1), 2], unimix=np.float32(0.5))
+    config = PRESETS[preset](deter=np.int64(64), mults=[np.int32(1), 2], free_nats=np.float32(0.5))
     again = Config(**json.loads(json.dumps(dataclasses.asdict(config))))
     assert again == config and hash(again) == hash(config)
-    assert (again.deter, again.mults, again.unimix) == (64, (1, 2), 0.5)
+    assert (again.deter, again.mults, again.free_nats) == (64, (1, 2), 0.5)
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.deter = 1
 
@@ -203,3 +203,29 @@ def test_sizes_ignore_case_and_unknown_ones_list_the_choices():
 def test_bad_values_name_their_field(change):
     with pytest.raises(ValueError, match=f"`{next(iter(change))}`"):
         dreamer_v3(**change)
+
+
+@pytest.mark.parametrize(
+    "preset, change, reason",
+    [
+        ("v3", {"window": 3}, "core='block_gru'"),
+        ("transformer", {"state_size": 3}, "core='transformer'"),
+        ("transformer", {"window": 3, "core": "min_gru"}, "core='min_gru'"),
+        ("v1", {"classes": 3}, "latent='gaussian'"),
+        ("v2", {"bins": 3}, "reward_output='gaussian'"),
+        ("v3_2023", {"kernel": 3}, "image_net='strided'"),
+    ],
+)
+def test_a_field_that_means_nothing_to_a_preset_is_refused(preset, change, reason):
+    with pytest.raises(ValueError, match=f"`{next(iter(change))}` means nothing .* {reason}"):
+        PRESETS[preset](**change)
+
+
+def test_a_field_may_be_given_with_the_change_that_gives_it_a_meaning():
+    assert dreamer_v3("tiny", core="transformer", window=3).window == 3
+
+
+@pytest.mark.parametrize("make", [dreamer_v3, Config])
+def test_a_misspelt_field_is_told_the_nearest_name(make):
+    with pytest.raises(TypeError, match="no field `free_nat`. Did you mean `free_nats`"):
+        make(free_nat=0.5)

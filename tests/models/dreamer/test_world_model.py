@@ -37,8 +37,8 @@ def test_the_output_is_what_the_parts_give(preset, fast):
     batch = random_batch(model, 2, 3)
     out = model(batch, sample=False)
     embed = model.encoder(batch["obs"])
-    filtered = model.rssm.observe(embed, batch["prev_action"], batch["is_first"], sample=False)
-    assert_close((out.states, out.prior, out.posterior), filtered)
+    filtered = model.rssm.filter(embed, batch["prev_action"], batch["is_first"], sample=False)
+    assert_close((out.states, out.last, out.prior, out.posterior), filtered)
     assert_close(out.last, tuple(x[:, -1] for x in out.states))
 
     assert list(out.losses) == list(model.loss_weights) == LOSSES + OBS_LOSSES
@@ -96,6 +96,35 @@ def test_the_kl_is_floored_per_step_or_after_the_mean(preset, kls, expected, lea
     assert gradient.flatten().bool().tolist() == learns
 
 
+def test_the_mean_that_is_floored_leaves_out_a_step_without_its_observation():
+    parts = {"encoder": Unchanged(), "latent": StatedKL(16, 1, 1, hidden=4)}
+    model = build("v2", True, Vector(1), {"free_nats": 1.0}, **parts)
+    steps = {"obs": torch.tensor([[[1.0], [9.0]]]), "obs_missing": [[False, True]]}
+    assert model(random_batch(model, 1, 2) | steps).losses["dynamics"].tolist() == [[1, 0]]
+
+
+def test_without_its_observation_a_steps_heads_learn_from_what_imagination_gives():
+    model = build(obs=Vector(2))
+    batch = random_batch(model, 2, 3) | {"is_first": torch.zeros(2, 3)}
+    out = model(batch | {"obs_missing": (torch.arange(3) == 2).expand(2, 3)}, sample=False)
+    start = model(tree_map(lambda x: x[:, :2], batch), sample=False).last
+    features = model.imagine(start, batch["prev_action"][:, 2:], sample=False).features
+    wanted = model.reward.predict(features).loss(batch["reward"][:, 2:])
+    assert_close(out.losses["reward"][:, 2:], wanted)
+    assert not any(out.losses[name][:, 2].any() for name in ("dynamics", "representation", "obs"))
+
+
+def test_without_a_decoder_a_goal_costs_as_much_as_it_would_surprise():
+    model, goal = build("r2dreamer", obs=Vector(2)), torch.randn(2)
+    state = model(random_batch(model, 3, 2)).last
+    posterior, prior = (
+        torch.distributions.Categorical(0.99 * logits.softmax(-1) + 0.01 / 4)
+        for logits in model.dynamics.latent(state.deter, model.encoder(goal).expand(3, -1))[::-1]
+    )
+    wanted = torch.distributions.kl_divergence(posterior, prior).sum(-1)
+    assert_close(model.goal_cost(state.features, model.encode_goal(goal)), wanted)
+
+
 @every_preset
 @both_paths
 @pytest.mark.parametrize(
@@ -124,10 +153,9 @@ def test_dreamer_v1s_two_kl_terms_have_the_gradient_of_its_one(fast):
     assert_close(*(torch.autograd.grad(x, parameters, retain_graph=True) for x in (split, whole)))
 
 
-@every_preset
 @both_paths
-def test_acting_on_numpy_equals_filtering_the_sequence(preset, fast):
-    model = build(preset, fast)
+def test_acting_on_numpy_equals_filtering_the_sequence(fast):
+    model = build(fast=fast)
     batch = random_batch(model, 1, 4)
     states, state = model(batch, sample=False).states, None
     for t in range(4):

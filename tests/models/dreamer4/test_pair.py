@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import worldnets as wn
 from tests.evaluation.test_scores import ACTIONS, OBS, one_window, random_episodes
@@ -18,13 +19,14 @@ def model():
 
 @pytest.mark.parametrize("half", ["tokenizer", "dynamics"])
 def test_each_loss_trains_all_of_its_own_half_and_nothing_else(model, half):
-    model(random_batch(model, 2, 3))[half].mean().backward()
+    model(random_batch(model, 2, 3)).losses[half].mean().backward()
     for name, weight in model.named_parameters():
         assert (weight.grad is not None) == name.startswith(half), name
 
 
 def test_the_pair_and_each_half_come_back_from_a_file(model, tmp_path):
     model.tokenizer.max_masked, batch = 0.5, random_batch(model, 2, 6)
+    model(batch)  # sets the trained lengths
     for name, part in [("pair", model), *model.named_children()]:
         wn.save(part, tmp_path / name)
     halves = Dreamer4(wn.load(tmp_path / "tokenizer"), wn.load(tmp_path / "dynamics"))
@@ -55,12 +57,14 @@ def test_a_setting_left_at_its_default_is_checked_like_any_other(kind, tmp_path)
 def test_its_summary_has_both_halves_and_every_weight(model):
     table = wn.summary(model)
     rows = {row.var_name: row.output_size for row in table.summary_list if row.depth == 1}
-    assert rows == {"tokenizer": [1, 1], "dynamics": [1, 1]}
+    assert list(rows) == ["tokenizer", "dynamics"] and rows["tokenizer"] == [1, 16]
+    (last,) = {row for row in table.summary_list if row.module is model.dynamics.narrow}
+    assert last.output_size == [1, 16, 2, 3]
     assert table.total_params == sum(weight.numel() for weight in model.parameters())
 
 
 @torch.no_grad()
-def test_evaluation_equals_encoding_sampling_and_decoding_by_hand(model):
+def test_evaluation_equals_encoding_imagining_and_decoding_by_hand(model):
     before = torch.get_rng_state()
     errors = wn.evaluate(model, one_window(), context=2, horizon=2, windows=1, seed=5).errors
     assert list(errors) == ["obs/arm/joints", "obs/arm/tool", "obs/eye"]
@@ -69,12 +73,13 @@ def test_evaluation_equals_encoding_sampling_and_decoding_by_hand(model):
     batch = one_window().sample(1, 4, within_episode=True)
     latents, actions = model.tokenizer.encode(batch["obs"])[0], batch["prev_action"]
     seen = latents[:, :2], actions[:, :2], batch["is_first"][:, :2]
-    carry = model.dynamics.observe(*seen, generator=seeded(5))
-    dream, _ = model.dynamics.imagine(carry, actions[:, 2:], 4, generator=seeded(6))
+    carry = model.dynamics.observe(*seen, sample=False)
+    dream, _ = model.dynamics.imagine(carry, actions[:, 2:], sample=False)
     for kind, z in ("reconstruction", latents), ("prediction", torch.cat((seen[0], dream), 1)):
-        pixels = (model.tokenizer.decode(z)[0]["eye"].mean - batch["obs"]["eye"])[0, 2:] / 255
+        alone = model.tokenizer.decode(z, torch.ones(1, 4))[0]
+        pixels = (alone["eye"].mean - batch["obs"]["eye"])[0, 2:] / 255
         assert_close(errors["obs/eye"][kind], pixels.square().mean((1, 2, 3)))
-    # One window borrows its own actions, and both dreams have the same noise.
+    # One window borrows its own actions.
     assert_close(errors["obs/eye"]["shuffled_actions"], errors["obs/eye"]["prediction"])
 
 
@@ -97,3 +102,38 @@ def test_mistakes_are_explained(model):
         Dreamer4(model.dynamics, model.tokenizer)
     with pytest.raises(ValueError, match=r"lacks \['prev_action'\]"):
         model({"obs": None, "is_first": None})
+
+
+def test_its_losses_are_those_of_its_halves_and_heads():
+    model = scramble(Dreamer4(parts.tokenizer(), parts.dynamics(), reward=True, continuation=True))
+    batch = random_batch(model, 2, 5)
+    out, first = model(batch, sample=False), batch["is_first"]
+    latents, _ = model.tokenizer.encode(batch["obs"], first)
+    seen = model.observe(batch["obs"], batch["prev_action"], first, sample=False)
+    wanted = {
+        "tokenizer": model.tokenizer(batch["obs"], first, sample=False),
+        "dynamics": model.dynamics(latents, batch["prev_action"], first, sample=False),
+        "reward": model.reward.predict(seen.features).loss(batch["reward"]),
+        "continue": -torch.where(batch["is_terminal"], 1 - seen.alive, seen.alive).log(),
+    }
+    assert_close((out.losses, out.last), (wanted, seen.last))
+    weights = 1, 1, 0.01, 0.01
+    assert_close(out.loss, sum(w * x.mean() for w, x in zip(weights, wanted.values(), strict=True)))
+
+
+def test_a_frozen_tokenizer_keeps_its_reach_while_the_dynamics_train_on_longer_windows(model):
+    obs = random_batch(model, 2, 6)["obs"]
+    model(random_batch(model, 2, 2))
+    before, _ = model.tokenizer.requires_grad_(False).encode(obs)
+    model(random_batch(model, 2, 6))
+    assert_close(model.tokenizer.encode(obs)[0], before)
+    assert (model.tokenizer.trained_length.steps, model.dynamics.trained_length.steps) == (2, 6)
+
+
+def test_a_goal_costs_the_squared_distance_to_its_latents(model):
+    batch = random_batch(model, 2, 3)
+    goal = tree_map(lambda x: x[0, 0], batch["obs"])
+    latents, _ = model.tokenizer.encode(batch["obs"], batch["is_first"])
+    features = model.observe(batch["obs"], batch["prev_action"], batch["is_first"]).features
+    wanted = (latents - latents[0, 0]).square().sum((-2, -1))
+    assert_close(model.goal_cost(features, model.encode_goal(goal)), wanted)

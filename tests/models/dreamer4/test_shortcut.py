@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map
 
 from tests.models.dreamer4.parts import ACTIONS, dynamics, reach, seeded, trained
 from tests.observations.samples import random_value
+from worldnets.models.dreamer4.shortcut import Frames, ShortcutDynamics
 from worldnets.spaces import Discrete, Vector
 
 gym = pytest.importorskip("gymnasium")
@@ -19,80 +20,130 @@ def frames(*lead, space=ACTIONS):
 
 
 def with_network(network, **options):
-    """Dynamics whose guess at z is `network(x, signal, step)`."""
-    model = dynamics(**options).double()
-    model._denoise = lambda x, signal, step, *_: (
-        network(x, signal[..., None, None], step[..., None, None]),
-        (torch.zeros(*x.shape[:-3], 1, 1, 1, 1),),
-    )
-    return model
+    """Dynamics whose guess at z is `network(x, signal, step)`, and the inputs of each call."""
+    model, calls = dynamics(**options).double(), []
+
+    def denoise(noisy, signal, step, carry, every_step=False):
+        x = noisy.latents
+        calls.append((x, signal[..., None, None], step[..., None, None]))
+        cache = torch.zeros(*x.shape[: -2 if every_step else -3], 1, 1, 1, 1)
+        return network(*calls[-1]), x[..., 0, :], (cache,)
+
+    model._denoise = denoise
+    return model, calls
 
 
-@pytest.mark.parametrize(
-    "step, loss, gradient",
-    [
-        # x = 0.5 z + 0.5 noise = 1, F = 0.5 + 0.5 + 0.125, and the weight is 0.9 * 0.5 + 0.1.
-        (1 / 8, 0.55 * (1.125 - 3) ** 2, 0.55 * 2 * (1.125 - 3)),
-        # v = (1.5 - 1) / 0.5 = 1. The half steps: v1 = (1.25 - 1) / 0.5 = 0.5, which leads to
-        # x = 1.125 at a signal of 0.75, and v2 = (1.5625 - 1.125) / 0.25 = 1.75.
-        (1 / 2, 0.55 * 0.5**2 * (1 - 1.125) ** 2, 0.55 * 0.5**2 * 2 * (1 - 1.125) / 0.5),
-    ],
-    ids=["smallest", "larger"],
-)
-def test_the_loss_equals_values_worked_out_by_hand(step, loss, gradient):
-    gain, one = torch.tensor(0.5, requires_grad=True), torch.ones(1, 2, 3).double()
-    model = with_network(lambda x, signal, step: gain * x + signal + step)
-    found = model._loss(3 * one, -one, *torch.tensor([[0.5], [step]]).double(), None, None)
-    found.backward()
-    assert (found.item(), gain.grad.item()) == pytest.approx((loss, gradient))
+def test_the_loss_and_its_gradient_follow_the_formulas_of_shortcut_forcing():
+    def velocity(x, signal, step):
+        return (gain * x + signal + step - x) / (1 - signal)
+
+    gain, (latents, *rows) = torch.tensor(0.5).double().requires_grad_(), frames(8, 5)
+    model, calls = with_network(lambda x, signal, step: gain * x + signal + step)
+    found, wanted = model(latents, *rows).flatten(), []
+    for z, x, signal, step in zip(latents.flatten(0, 1), *calls[-1], strict=True):
+        target = (z - x) / (1 - signal)
+        if step > 1 / 8:
+            first = velocity(x, signal, step / 2)
+            target = (first + velocity(x + first * step / 2, signal + step / 2, step / 2)) / 2
+        wanted.append(
+            ((1 - signal) * (velocity(x, signal, step) - target.detach())).square().mean()
+        )
+    assert_close(found, torch.stack(wanted))
+    assert_close(*(torch.autograd.grad(sum(losses), gain) for losses in (found, wanted)))
 
 
-def test_without_sampling_it_is_the_smallest_step_from_half_the_signal():
-    model = with_network(lambda x, signal, step: x + signal + step)
-    loss = model(torch.ones(1, 2, 3), *frames(1)[1:], sample=False)
-    assert loss.item() == pytest.approx(0.55 * (0.5 + 0.5 + 0.125 - 1) ** 2)
+def test_without_sampling_the_guess_is_made_from_nothing_at_the_smallest_step():
+    model, _ = with_network(lambda x, signal, step: x + signal + step)
+    latents, actions, is_first = frames(1)
+    assert model(torch.ones(1, 2, 3), actions, is_first, sample=False).item() == (1 / 8 - 1) ** 2
+    carry = model.observe(latents, actions, is_first)
+    assert (model.imagine(carry, actions, sample=False)[0] == 1 / 8).all()
 
 
-def test_each_frame_draws_its_own_step_and_a_signal_on_that_steps_grid():
-    calls = []
-    model = with_network(lambda *inputs: calls.append(inputs) or inputs[0], max_steps=4)
-    (latents, *rows), before = frames(2, 3000), torch.get_rng_state()
+def test_by_default_three_frames_in_four_have_a_real_target_and_half_are_pure_noise():
+    model, calls = with_network(lambda x, *_: x, max_steps=4)
+    (latents, *rows), before = frames(4, 6000), torch.get_rng_state()
     model(latents, *rows, generator=seeded())
-    x, signal, step = calls[-1]
+    x, signal, step = (each.view(4, 6000, *each.shape[2:]) for each in calls[-1])
     counts = Counter(zip(step.flatten().tolist(), signal.flatten().tolist(), strict=True))
-    wanted = {(1 / n, i / n): 6000 / 3 / n for n in (1, 2, 4) for i in range(n)}
+    wanted = {
+        (1 / n, i / n): 24000 * share * (0.5 * (i == 0) + 0.5 / n)
+        for n, share in ((1, 1 / 8), (2, 1 / 8), (4, 3 / 4))
+        for i in range(n)
+    }
     assert counts == pytest.approx(wanted, rel=0.12)
     noise = (x - signal * latents) / (1 - signal)
     assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 1), abs=0.02)
     assert torch.get_rng_state().equal(before)
 
 
-def test_a_context_has_the_noise_of_the_past_and_few_sequences_take_larger_steps():
-    calls = []
-    model = with_network(lambda *inputs: calls.append(inputs) or inputs[0])
-    loss = model(*frames(4000, 3), context=2, shortcut_share=0.25)
-    _, signal, step = calls[-1]
-    assert (signal[:, :2] == 7 / 8).all() and (step[:, :2] == 1 / 8).all()
+def test_the_past_has_the_light_noise_of_sampling_and_a_context_has_no_loss():
+    (model, calls), (latents, *rows) = with_network(lambda x, *_: x), frames(1000, 3)
+    loss = model(latents, *rows, context=2, shortcut_share=0.5)
+    past, signal, step = calls[0]
+    assert (signal == 7 / 8).all() and (step == 1 / 8).all()
+    assert (past - 7 / 8 * latents).std().item() == pytest.approx(1 / 8, rel=0.03)
     assert not loss[:, :2].any() and loss[:, 2].any()
-    assert (step[:, 2] > 1 / 8).double().mean().item() == pytest.approx(0.25 * 3 / 4, abs=0.02)
+    assert (calls[-1][2] > 1 / 8).sum() == 1500
     with pytest.raises(ValueError, match="`context` must be from 0 to 2"):
         model(*frames(3), context=3)
 
 
 def test_a_network_that_knows_the_latents_has_no_loss_and_samples_them():
     latents, actions, is_first = frames(50, 1)
-    model = with_network(lambda x, signal, step: latents)
+    latents = latents[:1].expand(50, -1, -1, -1)
+    model, _ = with_network(lambda x, *_: latents[: len(x)])
     assert model(latents, actions, is_first).max() < 1e-20
     for steps in (1, 2, 8):
         carry = model.observe(latents, actions, is_first)
         assert_close(model.imagine(carry, actions, steps)[0], latents)
 
 
+def test_each_frame_is_denoised_from_the_past_that_imagining_it_would_have():
+    model, (latents, actions, is_first) = trained(dynamics()), frames(2, 6)
+    is_first[0, 2] = True
+    found = model(latents, actions, is_first, sample=False)
+    for t in (1, 3, 5):
+        past = tree_map(lambda x, t=t: x[:, :t], (latents, actions, is_first))
+        action = tree_map(lambda x, t=t: x[:, [t]], actions)
+        guess, _ = model.imagine(model.observe(*past, sample=False), action, sample=False)
+        assert_close(found[:, t], (guess[:, 0] - latents[:, t]).square().mean((1, 2)))
+
+
+def turning(rows, length):
+    """Each latent is a point on a circle, which the action turns left or right, or leaves."""
+    actions = torch.randint(3, (rows, length))
+    angles = 2 * math.pi * torch.rand(rows, 1) + 0.8 * (actions - 1).cumsum(1)
+    latents = 0.8 * torch.stack((angles.cos(), angles.sin()), -1)[:, :, None]
+    return latents, actions, (torch.arange(length) == 0).expand(rows, -1)
+
+
+@pytest.mark.slow
+def test_the_default_loss_learns_to_predict():
+    sizes = {"width": 32, "heads": 2, "layers": 2, "time_every": 2, "window": 2, "registers": 0}
+    model = ShortcutDynamics(Discrete(3), 1, 2, **sizes)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3, fused=True)
+    for done in range(300):
+        optimizer.param_groups[0]["lr"] = 5e-3 * min(1, 2 - done / 150)
+        optimizer.zero_grad()
+        model(*turning(16, 4)).mean().backward()
+        optimizer.step()
+    latents, actions, is_first = turning(256, 6)
+    carry = model.observe(latents[:, :3], actions[:, :3], is_first[:, :3])
+    error, shuffled = (
+        (model.imagine(carry, plan[:, 3:])[0] - latents[:, 3:]).square().mean().item()
+        for plan in (actions, actions.roll(1, 0))
+    )
+    print(f"{error:.3f}, or {shuffled:.3f} with shuffled actions")
+    assert error < 0.2 * 0.32 and shuffled > 3 * error  # 0.32 is the error of the mean frame
+
+
 def test_no_frame_sees_a_later_one_or_an_earlier_episode():
     model, (latents, _, is_first) = trained(dynamics(Vector(2))), frames(6)
     is_first[3], levels = True, torch.full((6,), 0.5)
     actions = torch.rand(6, 2).double().requires_grad_()
-    guess, _ = model._denoise(latents.requires_grad_(), levels, levels, actions, is_first)
+    noisy = Frames(latents.requires_grad_(), actions, is_first)
+    guess, *_ = model._denoise(noisy, levels, levels, None)
     assert reach(guess, latents) == [[0], [0, 1], [0, 1, 2], [3], [3, 4], [3, 4, 5]]
     # A row's action led to it, so a first row has none.
     loss = model(latents, actions, is_first)
@@ -127,13 +178,13 @@ def test_cached_generation_equals_a_full_pass_for_every_step(steps):
         return torch.randn(2, count, 2, 3, generator=generator, dtype=torch.float64)
 
     generator.manual_seed(0)
-    codes, past = model._encode(actions, is_first[..., None]), 7 / 8 * seen[0] + noise(3) / 8
+    codes, past = model._encode(actions, is_first), 7 / 8 * seen[0] + noise(3) / 8
     for t in range(3, 6):
         x = noise(1)
         for signal in (torch.arange(steps) / steps).tolist():
             levels = torch.tensor([[7 / 8] * t + [signal], [1 / 8] * t + [1 / steps]])
-            rows = *levels[:, None].expand(2, 2, -1), codes[:, : t + 1], is_first[:, : t + 1]
-            guess = model._denoise(torch.cat((past, x), 1), *rows)[0][:, t:]
+            noisy = Frames(torch.cat((past, x), 1), codes[:, : t + 1], is_first[:, : t + 1])
+            guess = model._denoise(noisy, *levels[:, None].expand(2, 2, -1), None)[0][:, t:]
             x = x + (guess - x) / (1 - signal) / steps
         assert_close(found[:, t - 3], x[:, 0])
         past = torch.cat((past, 7 / 8 * x + noise(1) / 8), 1)
@@ -152,7 +203,7 @@ def test_the_network_tells_every_signal_and_step_apart():
     model, (latents, actions, is_first) = trained(dynamics()), frames(1, 1)
     levels = torch.tensor([(i / n, 1 / n) for n in (1, 2, 4, 8) for i in range(n)]).T[..., None]
     x, codes = latents.expand(15, 1, 2, 3), model._encode(actions, None).expand(15, 1, -1)
-    guesses, _ = model._denoise(x, *levels, codes, is_first.expand(15, 1))
+    guesses, *_ = model._denoise(Frames(x, codes, is_first.expand(15, 1)), *levels, None)
     assert torch.pdist(guesses.flatten(1)).min() > 1e-4
 
 

@@ -169,11 +169,6 @@ class WorldModel(Model, FastModule, Upgrading):
         """`dynamics`, to read."""
         return self.dynamics
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "rssm":  # torch would add a second part, which nothing calls
-            raise AttributeError("`model.rssm` is only to read; assign to `model.dynamics`.")
-        super().__setattr__(name, value)
-
     @property
     def reconstructs(self) -> bool:  # type: ignore[override]
         return self.decoder is not None and self.config.objective == "reconstruction"
