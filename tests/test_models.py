@@ -81,6 +81,32 @@ def test_a_search_finds_the_plan_that_ends_nearest_to_each_goal(name):
     assert (costs.amax(1) > costs.amin(1)).any()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, updates", [("dreamer_v3", 150), ("r2dreamer", 100), ("dreamer4", 50)]
+)
+def test_a_tiny_model_learns_a_corridor_and_walks_to_a_goal(name, updates):
+    """One model for each way to score a goal: by a decoder, by surprise and by distance."""
+    model = wn.create_model(name, Vector(5), Discrete(3), reward=False, continuation=False)
+    optimizer, sights, first = model.make_optimizer(), torch.eye(5), torch.arange(4) == 0
+    for _ in range(updates):
+        cells, actions = torch.randint(5, (32, 4)), torch.randint(3, (32, 4))
+        for t in range(1, 4):
+            cells[:, t] = (cells[:, t - 1] + actions[:, t] - 1).clamp(0, 4)
+        batch = {"obs": sights[cells], "prev_action": actions, "is_first": first.expand(32, 4)}
+        optimizer.zero_grad()
+        model(batch).loss.backward()
+        optimizer.step()
+    planner = wn.CEM(model, horizon=4, candidates=32, elites=4, iterations=2)
+    (cell, goal), state = torch.cartesian_prod(torch.arange(5), torch.arange(5)).T, None
+    action = torch.zeros(25).long()
+    for t in range(5):
+        state = model.step(sights[cell], action, [t == 0] * 25, state)
+        action, _ = planner(state, goal=sights[goal])
+        cell = (cell + action - 1).clamp(0, 4)
+    assert (cell == goal).sum() >= 18  # five by chance
+
+
 def with_placeholders(model):
     """Two batches that differ only in the observations that they lack."""
     batch, other = random_batch(model), random_batch(model)["obs"]
@@ -123,6 +149,14 @@ def test_the_reward_and_the_true_end_of_a_step_without_its_observation_are_learn
     for change in changes:
         with pytest.raises(AssertionError):
             assert_close(gradients(model, batch | change), wanted)
+
+
+@every_model
+def test_training_with_placeholders_never_reads_a_value_on_the_host(name):
+    """Meta tensors have no values, so any such read raises. It would stall a GPU."""
+    model = create(name)
+    batch = tree_map(lambda x: x.to("meta"), with_placeholders(model)[0])
+    assert model.to("meta")(batch).loss.is_meta
 
 
 @pytest.mark.parametrize("name", ["dreamer_v3", "transformer", "dreamer4"])

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import worldnets as wn
 from tests import official
 from tests.accel.twins import (
+    ACTIONS,
     act,
     actions_for,
     assert_close,
@@ -166,6 +167,13 @@ def test_a_rollout_with_a_policy(path, preset, rows, freeze):
 def test_acting(path, preset):
     ran = ["acting"] if path.name == "native" else []
     assert_twins(world_model(preset), path, act, ran=ran, word="compiled")
+
+
+def test_acting_uses_the_running_statistics_of_an_encoder_of_ones_own(path):
+    net = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4))
+    net.output_dim, plain = 4, world_model()
+    model = wn.WorldModel(plain.obs_space, ACTIONS, plain.config, encoders={"joints": net})
+    assert_twins(model, path, act, ran=["acting"] if path.name == "native" else [], word="compiled")
 
 
 @every_preset

@@ -253,7 +253,8 @@ class WorldModel(Model, FastModule, Upgrading):
         **draw: Unpack[Draw],
     ) -> State:
         inputs, _ = self.read_steps(obs, prev_action, is_first)
-        return self._step(*inputs, state, draw.get("sample", True), draw.get("generator"))
+        with evaluating(*self._own_encoders()):  # one observation has no batch statistics
+            return self._step(*inputs, state, draw.get("sample", True), draw.get("generator"))
 
     def rollout(
         self,
@@ -363,8 +364,7 @@ class WorldModel(Model, FastModule, Upgrading):
         sample: bool,
         generator: torch.Generator | None,
     ) -> State:
-        with evaluating(*self._own_encoders()):  # one observation has no batch statistics
-            inputs = self._embed(obs), prev_action, is_first, state
+        inputs = self._embed(obs), prev_action, is_first, state
         return self.dynamics.step(*inputs, sample=sample, generator=generator)
 
     def _unroll(

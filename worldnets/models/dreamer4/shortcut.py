@@ -329,7 +329,7 @@ def _apart(frames: Frames, caches: Carry) -> tuple[Frames, Carry]:
     frames = frames._replace(
         reset=reset | (torch.arange(reset.shape[-1], device=reset.device) == 0)
     )
-    before = tuple(x.roll(1, time).flatten(0, time) for x in caches)
+    before = tuple(x.flatten(0, time).contiguous().roll(1, 0) for x in caches)
     return Frames(*(x.flatten(0, time)[:, None] for x in frames)), before
 
 

@@ -138,7 +138,7 @@ class CheckedDynamics(FastModule):
             states, last = RSSMState(start.deter, start.stoch).expand(0), start
             return *unfold((states, last), lead), self.action_space.example(*lead, 0, device=device)
         with imagining():
-            noise = self._noise(horizon, len(start.deter), **draw)
+            noise = self._noise(horizon, start.deter.shape[0], **draw)
             results = self._imagine(_cast(start, dtype), source, horizon, noise)
         states, last = (unfold(_cast(x, start.deter.dtype), lead) for x in results)
         return states, last, stack(chosen, len(lead)) if chosen else actions
