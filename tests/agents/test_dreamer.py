@@ -154,7 +154,7 @@ def test_a_transformer_keeps_no_states_in_a_replay_and_starts_from_none():
     agent = make_agent("transformer").eval()
     model, batch = agent.model, random_batch(agent.model, 2, 4)
     out = agent(batch, sample=False)
-    assert agent.stored_specs == out.stored == model.dynamics.store(out.last) == {}
+    assert agent.stored_specs == out.stored == model.dynamics.store(out.model.last) == {}
     without_cache = {"deter": out.model.states.deter, "stoch": out.model.states.stoch}
     with pytest.raises(ValueError, match="a state is one that acting never meets"):
         model.dynamics.restore(without_cache)
