@@ -16,9 +16,9 @@ PACKAGE = Path(wn.__file__).parent
 SOURCES = {path: path.relative_to(PACKAGE).parts for path in sorted(PACKAGE.rglob("*.py"))}
 # Each may import only from those before it.
 ORDER = """_version _files _tree _containers _private _twins _tensors settings states spaces
-functional init distributions layers observations training objectives inspection replay data
-saveable model registry evaluation planning agents io testing models accel fast __init__ run
-__main__ compat"""
+functional init distributions layers observations training objectives inspection data
+replay saveable model registry planning evaluation agents io testing models accel fast
+__init__ run __main__ compat"""
 FAMILY_NAMES = {"WorldModel", "RSSM", "RSSMState", "CarriedState", "Dreamer4", "Tokenizer"}
 FAMILY_NAMES |= {"ShortcutDynamics", "TDMPC2", "TDMPC2Model", "LeWM", "DinoWM"}
 

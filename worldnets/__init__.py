@@ -9,6 +9,7 @@ from worldnets import (
     init,
     io,
     objectives,
+    planning,
     replay,
     spaces,
     training,
@@ -34,14 +35,18 @@ from worldnets.layers.recurrent import BlockGRUCell, LayerNormGRUCell
 from worldnets.layers.resample import PooledConv2d, UpsampleConv2d
 from worldnets.layers.residual import ResidualCNN, ResidualMLP
 from worldnets.layers.scan import linear_scan
+from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
+from worldnets.layers.vit import AdaLNBlock, ViT, ViTBlock
 from worldnets.model import Model, Output, Trajectory
 from worldnets.models import dreamer4
 from worldnets.models.dreamer import dynamics, presets
 from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.models.dreamer.model import WorldModel
 from worldnets.models.dreamer.official import load_dreamerv3
+from worldnets.models.jepa import load_lewm
+from worldnets.models.tdmpc2 import TDMPC2, load_tdmpc2
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
 from worldnets.planning import CEM, MPPI
@@ -76,7 +81,9 @@ __all__ = [
     "MLP",
     "MPPI",
     "RSSM",
+    "TDMPC2",
     "Actor",
+    "AdaLNBlock",
     "Attention",
     "BlockGRUCell",
     "BlockLinear",
@@ -116,6 +123,8 @@ __all__ = [
     "TransformerBlock",
     "UpsampleConv2d",
     "ValueNorm",
+    "ViT",
+    "ViTBlock",
     "WorldModel",
     "__version__",
     "accelerate",
@@ -141,12 +150,16 @@ __all__ = [
     "list_models",
     "load",
     "load_dreamerv3",
+    "load_lewm",
+    "load_tdmpc2",
     "miniblock",
     "objectives",
     "patchify",
     "per_layer_ortho_init_weights",
+    "planning",
     "polyak_update",
     "presets",
+    "random_shift",
     "register_model",
     "replay",
     "save",

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldnets.functional import at_least_float32, upcast
 from worldnets.layers.base import (
@@ -31,6 +31,10 @@ class Attention(Composite):
         window: Each step sees itself and the `window - 1` before it, within its episode. Time and
             memory then grow linearly with the length. With None, every token sees all.
         soft_cap: Squash the logits into this range with a tanh.
+        head_dim: In place of the even share.
+        plain: As in a ViT: no rotary positions and no norms, and a bias on the output.
+        qkv_bias: Whether queries, keys and values have a bias.
+        dropout: Of the attention's weights, while training.
 
     Shape: `(*B, T, width)` to the same, and a carry.
 
@@ -48,12 +52,17 @@ class Attention(Composite):
         kv_heads: int | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
+        head_dim: int | None = None,
+        plain: bool = False,
+        qkv_bias: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.input_dim = self.output_dim = width = as_size(width, "width")
         self.heads = heads = as_size(heads, "heads")
         self.kv_heads = heads if kv_heads is None else as_size(kv_heads, "kv_heads")
-        if width % (2 * heads) or heads % self.kv_heads:
+        inner = width if head_dim is None else heads * as_size(head_dim, "head_dim")
+        if inner % (heads if plain else 2 * heads) or heads % self.kv_heads:
             raise ValueError(
                 "`width` must be a multiple of 2 * `heads`, and `heads` one of `kv_heads`; got "
                 f"{width}, {heads} and {self.kv_heads}."
@@ -61,10 +70,13 @@ class Attention(Composite):
         if soft_cap is not None and not 0 < soft_cap < math.inf:
             raise ValueError(f"`soft_cap` must be positive and finite, or None; got {soft_cap}.")
         self.window = None if window is None else as_size(window, "window", 2)
-        self.head_dim, self.soft_cap = width // heads, None if soft_cap is None else float(soft_cap)
-        self.qkv = Linear(width, width + 2 * self.kv_heads * self.head_dim, bias=False)
-        self.query_norm, self.key_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
-        self.out = Linear(width, width, bias=False)
+        self.head_dim, self.soft_cap = inner // heads, None if soft_cap is None else float(soft_cap)
+        self.plain, self.dropout = plain, float(dropout)
+        self.qkv = Linear(width, inner + 2 * self.kv_heads * self.head_dim, bias=qkv_bias)
+        self.query_norm, self.key_norm = (
+            nn.Identity() if plain else RMSNorm(self.head_dim) for _ in "qk"
+        )
+        self.out = Linear(inner, width, bias=plain)
 
     def initial(self, *lead: int) -> Carry:
         """An empty cache of keys and values, with a 1 for each in use. Without a window, ()."""
@@ -100,20 +112,27 @@ class Attention(Composite):
         """
         self._check(x, is_first, carry, mask)
         lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
-        heads = self.qkv(x.reshape(rows, *x.shape[-2:])).unflatten(-1, (-1, self.head_dim))
-        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
-        query, key = self.query_norm(query), self.key_norm(key)
+        query, key, value = self.project(x.reshape(rows, *x.shape[-2:]))
         if self.window is None:
             return self.out(self._attend(query, key, value, mask)).view(x.shape), ()
         reset = resets_for(x, is_first).reshape(rows, x.shape[-2])
         before = self.initial(*lead) if carry is None else carry
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
-        reach: Tensor | int = self.window
-        if trained is not None:
-            half = (trained // 2).clamp(min=2).minimum(trained)
-            reach = torch.where(trained < self.window, half, self.window)
-        y, cache = self._over_time(query, key, value, reset, cache, reach, every_step)
+        y, cache = self._over_time(query, key, value, reset, cache, self.reach(trained), every_step)
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values `(*B, heads, D)`, before any rotation."""
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_dim))
+        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], -2)
+        return self.query_norm(query), self.key_norm(key), value
+
+    def reach(self, trained: Tensor | None) -> Tensor | int:
+        """How many steps each one sees, itself included. See `forward`."""
+        window = self.window or 0
+        if trained is None:
+            return window
+        return torch.where(trained < window, (trained // 2).clamp(min=2).minimum(trained), window)
 
     def _check(
         self, x: Tensor, is_first: Tensor | None, carry: Carry | None, mask: Tensor | None
@@ -183,18 +202,20 @@ class Attention(Composite):
     def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """`(N, T, heads, D)` to `(N, T, width)`. The queries stand at the last T of the keys."""
         length, shared = query.shape[1], self.heads // self.kv_heads
-        query, keys = _rotated(query, keys.shape[1] - length), _rotated(keys, 0)
+        if not self.plain:
+            query, keys = rotated(query, keys.shape[1] - length), rotated(keys, 0)
         # Heads that share their keys become further rows, so that no key is copied.
         query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         mask = None if mask is None else mask.tile(shared, 1)
+        dropout = self.dropout if self.training else 0.0
         if self.soft_cap is None:
-            y = F.scaled_dot_product_attention(query, keys, values, mask)
+            y = F.scaled_dot_product_attention(query, keys, values, mask, dropout)
         else:
             logits = upcast(query @ keys.mT) * (self.head_dim**-0.5 / self.soft_cap)
             logits = self.soft_cap * logits.tanh()
             logits = logits if mask is None else torch.where(mask, logits, -1e30)
-            y = logits.softmax(-1).to(values.dtype) @ values
+            y = F.dropout(logits.softmax(-1), dropout).to(values.dtype) @ values
             y = (
                 y if mask is None else y * mask.any(-1, keepdim=True)
             )  # as in torch's, if none is seen
@@ -216,10 +237,10 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.detach().sum((-2, -1)).isfinite()
 
 
-def _rotated(x: Tensor, first: int) -> Tensor:
-    """Rotary positions (Su et al. 2021) for `(N, T, heads, D)`, counted from `first`."""
+def rotated(x: Tensor, first: int) -> Tensor:
+    """Rotary positions (Su et al. 2021) for `(*B, T, heads, D)`, counted from `first`."""
     half, wide = x.shape[-1] // 2, at_least_float32(x.dtype)
     rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=wide) / half)
-    angles = torch.arange(first, first + x.shape[1], device=x.device)[:, None, None] * rates
+    angles = torch.arange(first, first + x.shape[-3], device=x.device)[:, None, None] * rates
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return torch.addcmul(x * cos.tile(2), x.roll(half, -1), torch.cat((-sin, sin), -1))

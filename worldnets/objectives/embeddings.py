@@ -102,13 +102,31 @@ class SIGReg(Composite):
         self.directions, self.knots = as_size(directions, "directions"), as_size(knots, "knots", 2)
 
     def forward(self, context: Context) -> Tensor:
-        seen = context.seen[..., None]
-        rows = joined(torch.cat((upcast(context.embed).where(seen, 0), seen), -1))
-        embed, count = rows[..., :-1], rows[..., -1:, None].detach().sum(0)
+        return self.of(context.embed, generator=context.generator, seen=context.seen)
+
+    def of(
+        self,
+        embed: Tensor,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+        seen: Tensor | None = None,
+    ) -> Tensor:
+        """The loss on the `seen` of `embed` `(B, T, E)`. `sample=False` takes fixed directions."""
         if 0 in embed.shape:
-            return embed.sum()
-        like = embed.new_empty(embed.shape[-1], self.directions)
-        directions = F.normalize(noise_like(torch.randn, like, context.generator), dim=0)
+            return upcast(embed).sum()
+        like = upcast(embed.new_empty(embed.shape[-1], self.directions))
+        if sample:
+            return self.along(embed, noise_like(torch.randn, like, generator), seen)
+        # The sines of squares have no pattern that embeddings could follow.
+        fixed = torch.arange(1, like.numel() + 1).double().square().sin()
+        return self.along(embed, fixed.view_as(like).to(like), seen)
+
+    def along(self, embed: Tensor, directions: Tensor, seen: Tensor | None = None) -> Tensor:
+        """The loss on the embeddings of all ranks, along the columns of `directions` `(E, D)`."""
+        seen = torch.ones_like(embed[..., :1]).bool() if seen is None else seen[..., None]
+        rows = joined(torch.cat((upcast(embed).where(seen, 0), seen), -1))
+        embed, count = rows[..., :-1], rows[..., -1:, None].detach().sum(0)
+        directions = F.normalize(directions, dim=0)
         t = torch.linspace(0, 3, self.knots, device=embed.device, dtype=embed.dtype)
         normal, angles = (-t.square() / 2).exp(), upcast(embed @ directions)[..., None] * t
         unseen = embed.shape[0] - count  # each has added a cosine of 1

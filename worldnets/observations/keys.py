@@ -19,7 +19,9 @@ def scaling(spec: Image | Vector, symlog: bool) -> Scaling:
     if isinstance(spec, Image) and spec.dtype == "uint8":
         return Scaling(torch.uint8, high=spec.high)
     wanted = symlog if spec.symlog is None else spec.symlog
-    return Scaling(torch_dtype(spec), symlog=wanted and spec.dtype != "bool")
+    is_standardized = isinstance(spec, Vector) and (spec.mean, spec.std) != ((0.0,), (1.0,))
+    standard = spec if isinstance(spec, Vector) and is_standardized else None
+    return Scaling(torch_dtype(spec), symlog=wanted and spec.dtype != "bool", standard=standard)
 
 
 def is_unit_range(spec: Image) -> bool:
@@ -51,6 +53,18 @@ def one_hot_code(
     owners = constant(tuple(i for i, n in enumerate(spec.n) for _ in range(n)), torch.int64, value)
     classes = constant(tuple(k for n in spec.n for k in range(n)), torch.int64, value)
     return (index.index_select(-1, owners) == classes).to(dtype)
+
+
+def flat_width(spec: Spec) -> int:
+    """The width of `flat_code`."""
+    return math.prod(spec.shape) if isinstance(spec, Image) else spec.width
+
+
+def flat_code(spec: Spec, value: Tensor, dtype: torch.dtype, label: str, symlog: bool) -> Tensor:
+    """`(*B, *spec.shape)` to what an MLP reads: one-hot codes, or scaled values."""
+    if isinstance(spec, Discrete):
+        return one_hot_code(spec, value, dtype, label)
+    return flatten_event(spec, scaling(spec, symlog).encode(value, dtype))
 
 
 def categorical(spec: Discrete, logits: Tensor, mask: Tensor | None = None) -> Categorical:

@@ -1,16 +1,14 @@
 """The writing half of a replay: its size, and the ways in which rows get in."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from worldnets._files import PathLike
-from worldnets.replay.columns import Columns, Rows, as_array, positive
-from worldnets.replay.reading import naming
-from worldnets.replay.reading.recording import InMemory
-from worldnets.replay.reading.rows import checked_episodes
-from worldnets.replay.reading.survey import Survey, find_episodes
+from worldnets.data.arrays import Rows, as_array, positive
+from worldnets.data.dataset import Dataset
+from worldnets.data.formats import memory
+from worldnets.replay.columns import FLAG, Columns
 from worldnets.replay.ring import Ring
 from worldnets.replay.samplers import OnlineQueue, Priorities
 from worldnets.spaces import Schema
@@ -30,7 +28,6 @@ class RowStore:
     """What `SequenceReplay` is built on, and whose arguments it documents."""
 
     _bookkeeping: Mapping[str, Spec] = {}  # columns that are derived, and so never saved
-    # Defaults on the class, which a replay that the first release pickled falls back on.
     _queue: OnlineQueue | None = None
     _priorities: Priorities | None = None
 
@@ -58,8 +55,10 @@ class RowStore:
         self._envs = np.arange(num_envs)
         specs = {**self._columns.specs, **self._bookkeeping, **sampler_specs(online, prioritized)}
         self._ring = Ring(specs, num_envs, capacity // num_envs, directory)
-        self._queue = OnlineQueue(self._ring) if online else None
-        self._priorities = Priorities(self._ring) if prioritized else None
+        if online:
+            self._queue = OnlineQueue(self._ring)
+        if prioritized:
+            self._priorities = Priorities(self._ring)
 
     @classmethod
     def required_bytes(
@@ -73,7 +72,7 @@ class RowStore:
         prioritized: bool = False,
     ) -> int:
         """The size of a full replay, without allocating it."""
-        own = {**cls._bookkeeping, **sampler_specs(online, prioritized)}
+        own = {"obs_missing": FLAG, **cls._bookkeeping, **sampler_specs(online, prioritized)}
         row = Columns(obs_space, action_space, extras).row_bytes
         row += sum(np.dtype(spec.dtype).itemsize for spec in own.values())
         return positive(capacity, "capacity") * row
@@ -128,59 +127,57 @@ class RowStore:
         is_first: object,
         is_last: object,
         is_terminal: object,
+        obs_missing: object = None,
         extras: Mapping[str, object] | None = None,
         envs: object = None,
     ) -> None:
         """Append one row per environment, or per index in `envs`. Values are `(num_envs, ...)`.
 
+        `obs_missing` marks an episode's last step whose `obs` is only a placeholder.
         Everything is checked first: a rejected call changes nothing.
         """
         columns, lanes = self._columns, self._lanes(envs)
         values = columns.leaves(columns.obs, obs) | columns.leaves(columns.action, prev_action)
         values.update(reward=reward, is_first=is_first, is_last=is_last, is_terminal=is_terminal)
+        if obs_missing is not None:
+            values["obs_missing"] = obs_missing
         if extras is not None:
             values.update(columns.flatten_extras(extras))
         self._append(lanes, columns.check_rows(values, len(lanes)))
 
-    def add_episode(self, *, alignment: str | None = None, **arrays: object) -> None:
+    def add_episode(
+        self, *, alignment: str | None = None, scaled_actions: bool | None = None, **arrays: object
+    ) -> None:
         """Append a whole episode to the environment that has had the fewest rows.
 
-        Arrays and tensors have time first, and the names and the `alignment` of `EpisodeFolder`:
+        Arrays and tensors have time first, and the names and the options of `EpisodeFolder`:
         `obs` `(T + 1, ...)` with `action` and `reward` `(T, ...)`, say, or `obs` with `prev_action`
         and `reward`, all equally long. `terminated=True` says that it came to a true end.
         A rejected call changes nothing.
         """
-        columns, episode = self._columns, InMemory(arrays, "The episode")
-        spaces = columns.obs, columns.action
-        survey = Survey([episode], *spaces, alignment, extras=columns.extra_names)
+        columns, source = self._columns, [memory.recording(arrays, "The episode")]
         columns.flatten_extras(arrays.get("extras") or {})
-        used = {naming.root(key) for key in survey.layout.sources.values()}
-        ignored = {naming.root(key) for key in survey.ignored() if not naming.is_reserved(key)}
-        if unknown := sorted(ignored - used):
+        spaces = columns.obs, columns.action
+        data = Dataset(source, *spaces, alignment=alignment, scaled_actions=scaled_actions)
+        if unknown := data._unknown_names():
             raise ValueError(
                 f"add_episode has no use for {unknown}. It takes obs, action or prev_action, "
                 "reward, terminated, truncated and extras, under any name that EpisodeFolder knows."
             )
-        for doubt in survey.doubts:
-            warnings.warn(doubt, stacklevel=2)
-        found = checked_episodes(survey, find_episodes(survey.scans), columns)
-        for blocks in [list(blocks) for blocks in found]:  # its flags may make it several
-            self._append_episode(blocks)
-
-    def _append_episode(
-        self, blocks: Iterable[Rows], report: Callable[[int], object] | None = None
-    ) -> None:
-        """Store an episode's checked rows, and `report` the number in each block."""
-        ring = self._ring
-        with ring.lock:
-            lanes = ring.stop.argmin(keepdims=True)
-            self.end_episodes(lanes)
+        blocks = list(data._read(data._episodes, columns.specs, columns.check_rows))
+        with self._ring.lock:
             for rows in blocks:
-                for i in range(0, len(rows["reward"]), ring.size):
-                    part = {name: value[i : i + ring.size] for name, value in rows.items()}
-                    self._append(lanes, part, len(part["reward"]))
-                if report:
-                    report(len(rows["reward"]))
+                self._append_block(rows)
+
+    def _append_block(self, rows: Rows) -> None:
+        """Store checked rows that begin an episode or go on from the last block. Hold the lock."""
+        ring = self._ring
+        if rows["is_first"][0]:
+            self._filling = ring.stop.argmin(keepdims=True)
+            self.end_episodes(self._filling)
+        for i in range(0, len(rows["reward"]), ring.size):
+            part = {name: value[i : i + ring.size] for name, value in rows.items()}
+            self._append(self._filling, part, len(part["reward"]))
 
     def _lanes(self, envs: object) -> np.ndarray:
         if envs is None:
@@ -217,3 +214,4 @@ class RowStore:
         with ring.lock:
             lanes = lanes[ring.stop[lanes] > ring.start[lanes]]
             ring.data["is_last"][ring.slots(lanes, ring.stop[lanes] - 1)] = True
+            ring.note_edit()

@@ -24,7 +24,13 @@ from worldnets.layers.heads import ScalarHead
 from worldnets.layers.reach import TrainedLength
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer import losses, recipes
-from worldnets.models.dreamer.dynamics import RSSM, Dynamics, Latent, State
+from worldnets.models.dreamer.dynamics import (
+    RSSM,
+    Dynamics,
+    Latent,
+    ParallelDynamics,
+    State,
+)
 from worldnets.models.dreamer.presets import Config
 from worldnets.objectives.context import Context
 from worldnets.observations.actions import action_schema, with_old_clipping
@@ -35,7 +41,7 @@ from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.states import map_tensors
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 _OPTIONAL = "reward", "continuation", "decoder"
 
@@ -268,6 +274,11 @@ class WorldModel(Model, FastModule, Upgrading):
     def imagine_plans(
         self, state: State, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:
+        dynamics = self.dynamics
+        if isinstance(dynamics, ParallelDynamics) and (
+            states := dynamics.search(state, plans, **draw)
+        ):
+            return self._trajectory(states, None, heads)
         candidates = self.action_space.tensors(plans)[1][-2]
         return self._unroll(state.expand(candidates), plans, None, heads, draw)
 
@@ -315,6 +326,10 @@ class WorldModel(Model, FastModule, Upgrading):
     @property
     def recipe(self) -> Recipe:
         return recipes.of(self.config, self.obs_space)
+
+    @property
+    def agent_recipe(self) -> AgentRecipe:
+        return recipes.of_agent(self.config, self.obs_space)
 
     @property
     def head_arguments(self) -> dict[str, Any]:
@@ -383,7 +398,7 @@ class WorldModel(Model, FastModule, Upgrading):
             last = states.select(*[slice(None)] * (state.deter.dim() - 1), -1)
         return self._trajectory(states, last, heads)._replace(actions=actions if horizon else None)
 
-    def _trajectory(self, states: State, last: State, heads: bool) -> Trajectory:
+    def _trajectory(self, states: State, last: State | None, heads: bool) -> Trajectory:
         features = states.features
         reward, alive = (
             head.predict(features.to(self.placement[1])).mean
