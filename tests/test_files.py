@@ -62,14 +62,14 @@ def test_writers_that_race_all_succeed(tmp_path):
 
 
 def test_a_claim_that_is_swept_before_it_is_locked_is_made_again(tmp_path, monkeypatch):
-    lock = _files._lock
+    lock = _files.lock
 
     def sweep_first(file, wait):
-        monkeypatch.setattr(_files, "_lock", lock)
+        monkeypatch.setattr(_files, "lock", lock)
         _files.remove_abandoned(tmp_path.iterdir())
         lock(file, wait)
 
-    monkeypatch.setattr(_files, "_lock", sweep_first)
+    monkeypatch.setattr(_files, "lock", sweep_first)
     path, file = _files.claim(tmp_path, "a", ".tmp")
     with file:
         assert list(tmp_path.iterdir()) == [path]

@@ -1,5 +1,7 @@
 """What every registered model promises. A new family is tested here once it has its name."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -47,7 +49,8 @@ def test_it_comes_back_from_its_file_alone(name, tmp_path):
 
 @every_model
 def test_its_heads_can_be_left_out_for_data_without_rewards(name):
-    model = create(name, reward=False, continuation=False)
+    model = create(name)
+    model = create(name, reward=False, continuation=False) if model.has_reward else model
     batch = {key: random_batch(model)[key] for key in ("obs", "prev_action", "is_first")}
     ahead = model.imagine(model.initial(4), batch["prev_action"])
     assert model(batch).loss.isfinite() and ahead.reward is ahead.alive is None
@@ -120,6 +123,7 @@ def with_placeholders(model):
 
 
 def gradients(module, batch):
+    module = copy.deepcopy(module)  # a call may move running statistics
     torch.manual_seed(1)
     learning = [weight for weight in module.parameters() if weight.requires_grad]
     return torch.autograd.grad(module(batch).loss, learning, materialize_grads=True)

@@ -210,10 +210,11 @@ def test_an_empty_subclass_of_a_core_and_torchs_norm_stay_fast():
     assert_twins(model, Path("native"), learn, word="native tape", ran=["filtering"])
 
 
-@pytest.mark.parametrize("activation", ["gelu", "mish"])
+@pytest.mark.parametrize("activation", ["gelu", "mish", "tanh"])
 def test_explain_names_an_activation_without_a_kernel(activation):
     model = assert_twins(world_model(activation=activation), Path("native"), learn)
-    assert f"{activation} has no native kernel" in wn.explain(model, batch_for(model))
+    is_named = f"{activation} has no native kernel" in wn.explain(model, batch_for(model))
+    assert is_named == (activation == "tanh")
 
 
 def test_explain_names_each_parts_path_and_changes_nothing():

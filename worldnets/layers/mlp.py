@@ -228,6 +228,9 @@ class MemberNorm(nn.Module):
         )
 
 
+_MemberNorm = MemberNorm  # as pickled ensembles name it
+
+
 class EnsembleMLP(FastModule):
     """Independent MLPs that run as one, for Q functions or Plan2Explore's disagreement.
 
