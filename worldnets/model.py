@@ -61,6 +61,8 @@ class Output(NamedTuple):
     """What else a family or an agent gives. Each entry is an attribute too."""
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # torch.compile asks before the fields exist
+            raise AttributeError(name)
         if name not in self.details:
             raise AttributeError(
                 f"This output has no `{name}`, only {[*self._fields, *self.details]}."
@@ -110,8 +112,13 @@ class Model(Saveable, abstract=True):
         """From `state` `(*B)`, predict the step after each of `actions` `(*B, H, ...)`."""
         raise NotImplementedError(f"{type(self).__name__} must define `imagine`.")
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
-        """The losses on a batch `(B, T)`, as `replay.sample` gives it."""
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
+        """The losses on a batch `(B, T)`, as `replay.sample` gives it.
+
+        Ours name the keywords of `Draw`, since `torch.export` takes no `**draw` on this method.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
 
     # What follows from those.
@@ -124,7 +131,7 @@ class Model(Saveable, abstract=True):
         state: State = None,
         **draw: Unpack[Draw],
     ) -> State:
-        """`observe` for one step, to act on: no input has a time axis. Call it without gradients."""
+        """`observe` for one step, to act on: no input has a time axis. Call it under `no_grad`."""
         inputs, lead = self.read_steps(obs, prev_action, is_first)
         if state is not None:
             common_lead({"obs": lead, "`state`": lead_of(state)})
@@ -141,7 +148,8 @@ class Model(Saveable, abstract=True):
     ) -> Trajectory:
         """`imagine` with the raw actions that `policy(state)` chooses, which it returns too."""
         lead, steps = lead_of(state), []
-        with imagining():
+        # Where nothing learns, imagined states must not move a batch norm's statistics either.
+        with imagining(), evaluating(*[] if torch.is_grad_enabled() else [self]):
             for _ in range(as_size(horizon, "horizon")):
                 leaves, found = self.action_space.tensors(policy(state), self.placement[0])
                 common_lead({"the state": lead, "The policy's action": found})
@@ -219,7 +227,8 @@ class Model(Saveable, abstract=True):
         """
         lead = self.action_space.tensors(plans)[1][:-1]
         starts = fold(expand(state, len(lead) - 1, lead[-1]), lead)
-        return unfold(self.imagine(starts, fold(plans, lead), **draw)._replace(last=None), lead)
+        with evaluating(self):  # candidates must not share batch statistics
+            return unfold(self.imagine(starts, fold(plans, lead), **draw)._replace(last=None), lead)
 
     def encode_goal(self, goal: Any) -> Any:
         """A goal observation `(*B, ...)` as the tensors `(*B, ...)` that `goal_cost` reads."""

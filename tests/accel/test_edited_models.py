@@ -127,10 +127,10 @@ def test_any_edit_of_any_weight(preset, edit, place):
 @pytest.mark.parametrize(
     "edit, place, fails",
     [
-        ("tie", "rssm.core.deter_in._model.1.weight", False),
+        ("tie", "dynamics.core.deter_in._model.1.weight", False),
         ("one row", "reward.mlp._model.3.bias", False),
-        ("slice rows", "rssm.core.deter_in._model.0.weight", True),
-        ("half buffer", "rssm.core.stoch_in._model.0.weight", True),
+        ("slice rows", "dynamics.core.deter_in._model.0.weight", True),
+        ("half buffer", "dynamics.core.stoch_in._model.0.weight", True),
         ("half buffer", "encoder.cnn_encoder.cnns.0._model.0.conv.weight", True),
     ],
 )
@@ -210,10 +210,11 @@ def test_an_empty_subclass_of_a_core_and_torchs_norm_stay_fast():
     assert_twins(model, Path("native"), learn, word="native tape", ran=["filtering"])
 
 
-@pytest.mark.parametrize("activation", ["gelu", "mish"])
+@pytest.mark.parametrize("activation", ["gelu", "mish", "tanh"])
 def test_explain_names_an_activation_without_a_kernel(activation):
     model = assert_twins(world_model(activation=activation), Path("native"), learn)
-    assert f"{activation} has no native kernel" in wn.explain(model, batch_for(model))
+    is_named = f"{activation} has no native kernel" in wn.explain(model, batch_for(model))
+    assert is_named == (activation == "tanh")
 
 
 def test_explain_names_each_parts_path_and_changes_nothing():
@@ -225,7 +226,7 @@ def test_explain_names_each_parts_path_and_changes_nothing():
     batch = batch_for(model, 16, 4)
     random_state = torch.get_rng_state()
     rows = {line.split()[0]: line for line in wn.explain(model, batch).splitlines()}
-    assert "plain" in rows["rssm"] and "BlockGRUCell has a hook" in rows["rssm"]
+    assert "plain" in rows["dynamics"] and "BlockGRUCell has a hook" in rows["dynamics"]
     assert "no kernel for its Dropout" in rows["reward.mlp"]
     assert "native" in rows["encoder.cnn_encoder.cnns.0"] and "native" in rows["continuation.mlp"]
     assert not model.reward.mlp.calls and torch.equal(random_state, torch.get_rng_state())

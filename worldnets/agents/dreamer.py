@@ -94,7 +94,9 @@ class Dreamer(Agent):
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
         self._stored_names = list(self.stored_specs)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """All losses on a batch as the model takes it, which may also have `is_last`.
 
         If its `extras` hold `stored_specs`, each sequence goes on from the state in its first step.
@@ -107,6 +109,7 @@ class Dreamer(Agent):
         """
         # The world model learns from the replay.
         batch = self.model.read(batch)
+        draw: Draw = {"sample": sample, "generator": generator}
         seen = self.model(batch, **self._stored_state(batch), **draw)
 
         # The actor and the critic learn from rollouts that start at the replayed states.
@@ -179,9 +182,8 @@ class Dreamer(Agent):
     ) -> tuple[Any, State]:
         state = self.model.step(obs, prev_action, is_first, state, **draw)
         policy = self._policy(features_of(state), self._masks.read(obs))
-        return policy.sample(draw.get("generator")) if draw.get(
-            "sample", True
-        ) else policy.mode, state
+        action = policy.sample(draw.get("generator")) if draw.get("sample", True) else policy.mode
+        return action, state
 
     def update_slow(self) -> None:
         self.critic.update_slow()

@@ -132,7 +132,7 @@ class Attention(Composite):
         window = self.window or 0
         if trained is None:
             return window
-        return torch.where(trained < window, (trained // 2).clamp(min=2), window)
+        return torch.where(trained < window, (trained // 2).clamp(min=2).minimum(trained), window)
 
     def _check(
         self, x: Tensor, is_first: Tensor | None, carry: Carry | None, mask: Tensor | None

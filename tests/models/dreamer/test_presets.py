@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from worldnets.presets import Config, dreamer_v1, dreamer_v2, dreamer_v3, dreamer_v3_2023
 
 import worldnets as wn
 from tests.observations.samples import PRESETS
+from worldnets.presets import Config, dreamer_v1, dreamer_v2, dreamer_v3, dreamer_v3_2023
 from worldnets.spaces import Image, Vector
 
 PIXELS = Image((64, 64, 3))
@@ -83,8 +83,8 @@ def test_the_2023_dreamer_v3_has_the_layers_of_the_official_code(size, deter, un
     expected = {
         "encoder.cnn_encoder": convs([4] * 4, 3, *channels, norm=True),
         "encoder.mlp_encoder": dense(24, *[1024] * 5, norm=True),
-        "rssm.core": dense(1030, units, norm=True) + dense(deter + units, 3 * deter, norm=True),
-        "rssm.latent": mlp(deter, [units], 1024) + mlp(deter + grid + 1024, [units], 1024),
+        "dynamics.core": dense(1030, units, norm=True) + dense(deter + units, 3 * deter, norm=True),
+        "dynamics.latent": mlp(deter, [units], 1024) + mlp(deter + grid + 1024, [units], 1024),
         "decoder.cnn_decoder": dense(features, grid)
         + convs([4] * 3, *channels[::-1], norm=True)
         + convs([4], depth, 3),
@@ -101,7 +101,7 @@ def test_dreamer_v2_has_the_layers_and_loss_of_the_official_atari_agent():
     model = ghost(PIXELS, dreamer_v2())
     assert {name: count(part) for name, part in model.named_children()} == {
         "encoder": convs([4] * 4, 3, 48, 96, 192, 384),
-        "rssm": dense(1030, 600)
+        "dynamics": dense(1030, 600)
         + (dense(1200, 1800) + 2 * 1800)
         + dense(600, 600, 1024)
         + dense(600 + 1536, 600, 1024),
@@ -117,7 +117,10 @@ def test_dreamer_v1_has_the_layers_and_loss_of_the_official_code():
     model = ghost(PIXELS, dreamer_v1())
     assert {name: count(part) for name, part in model.named_children()} == {
         "encoder": convs([4] * 4, 3, 32, 64, 128, 256),
-        "rssm": dense(36, 200) + 2 * dense(200, 600) + dense(200, 200, 60) + dense(1224, 200, 60),
+        "dynamics": dense(36, 200)
+        + 2 * dense(200, 600)
+        + dense(200, 200, 60)
+        + dense(1224, 200, 60),
         "decoder": dense(230, 1024) + convs([5, 5, 6, 6], 1024, 128, 64, 32, 3),
         "reward": dense(230, 400, 400, 1),
         "continuation": dense(230, 400, 400, 400, 1),
@@ -162,10 +165,10 @@ def test_units_also_narrows_the_vector_networks_of_2023():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_presets_are_frozen_hashable_and_survive_json(preset):
-    config = PRESETS[preset](deter=np.int64(64), mults=[np.int32(1), 2], unimix=np.float32(0.5))
+    config = PRESETS[preset](deter=np.int64(64), mults=[np.int32(1), 2], free_nats=np.float32(0.5))
     again = Config(**json.loads(json.dumps(dataclasses.asdict(config))))
     assert again == config and hash(again) == hash(config)
-    assert (again.deter, again.mults, again.unimix) == (64, (1, 2), 0.5)
+    assert (again.deter, again.mults, again.free_nats) == (64, (1, 2), 0.5)
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.deter = 1
 
@@ -200,3 +203,29 @@ def test_sizes_ignore_case_and_unknown_ones_list_the_choices():
 def test_bad_values_name_their_field(change):
     with pytest.raises(ValueError, match=f"`{next(iter(change))}`"):
         dreamer_v3(**change)
+
+
+@pytest.mark.parametrize(
+    "preset, change, reason",
+    [
+        ("v3", {"window": 3}, "core='block_gru'"),
+        ("transformer", {"state_size": 3}, "core='transformer'"),
+        ("transformer", {"window": 3, "core": "min_gru"}, "core='min_gru'"),
+        ("v1", {"classes": 3}, "latent='gaussian'"),
+        ("v2", {"bins": 3}, "reward_output='gaussian'"),
+        ("v3_2023", {"kernel": 3}, "image_net='strided'"),
+    ],
+)
+def test_a_field_that_means_nothing_to_a_preset_is_refused(preset, change, reason):
+    with pytest.raises(ValueError, match=f"`{next(iter(change))}` means nothing .* {reason}"):
+        PRESETS[preset](**change)
+
+
+def test_a_field_may_be_given_with_the_change_that_gives_it_a_meaning():
+    assert dreamer_v3("tiny", core="transformer", window=3).window == 3
+
+
+@pytest.mark.parametrize("make", [dreamer_v3, Config])
+def test_a_misspelt_field_is_told_the_nearest_name(make):
+    with pytest.raises(TypeError, match="no field `free_nat`. Did you mean `free_nats`"):
+        make(free_nat=0.5)

@@ -21,6 +21,7 @@ from worldnets.layers.base import (
     required,
 )
 from worldnets.layers.heads import ScalarHead
+from worldnets.layers.reach import TrainedLength
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer import losses, recipes
 from worldnets.models.dreamer.dynamics import (
@@ -28,7 +29,6 @@ from worldnets.models.dreamer.dynamics import (
     Dynamics,
     Latent,
     ParallelDynamics,
-    SequenceCore,
     State,
 )
 from worldnets.models.dreamer.presets import Config
@@ -140,10 +140,8 @@ class WorldModel(Model, FastModule, Upgrading):
                 required(part, name, "predict")
             setattr(self, name, part)
 
-        self.reconstructs = self.decoder is not None and config.objective == "reconstruction"
         if config.horizon:
             self.discount = 1 - 1 / config.horizon
-            self.learnt_discount = 1.0 if self.continuation is None else self.discount
 
         decoded = () if self.decoder is None else self.obs_space.leaves
         self._decoded = [key for key in decoded if key not in self.encode_only]
@@ -179,6 +177,15 @@ class WorldModel(Model, FastModule, Upgrading):
         """`dynamics`, to read."""
         return self.dynamics
 
+    @property
+    def reconstructs(self) -> bool:  # type: ignore[override]
+        return self.decoder is not None and self.config.objective == "reconstruction"
+
+    @property
+    def learnt_discount(self) -> float:  # type: ignore[override]
+        horizon = self.config.horizon
+        return 1 - 1 / horizon if horizon and self.continuation is not None else 1.0
+
     def initial(self, *lead: int) -> State:
         return self.dynamics.initial(*lead)
 
@@ -191,24 +198,33 @@ class WorldModel(Model, FastModule, Upgrading):
         **draw: Unpack[Draw],
     ) -> Trajectory:
         (obs, actions, first), _ = self.read_steps(obs, prev_action, is_first)
-        states, last, _, _ = self.dynamics.filter(self._embed(obs), actions, first, state, **draw)
+        lengths = (x for x in self.modules() if isinstance(x, TrainedLength))
+        with evaluating(*lengths):  # observing is not training
+            inputs = self._embed(obs), actions, first, state
+            states, last, _, _ = self.dynamics.filter(*inputs, **draw)
         return self._trajectory(states, last, True)
 
     def imagine(self, state: State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
         return self._unroll(state, actions, None, True, draw)
 
-    def forward(self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]) -> Output:
-        """The losses. The output also has `states`, `prior`, `posterior` and `embed`, `(B, T, ...)`.
+    def forward(
+        self,
+        batch: Batch,
+        *,
+        state: State | None = None,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Output:
+        """The losses. The output also has `states`, `prior`, `posterior` and `embed`, by step.
 
         Args:
             batch: Raw `obs`, `prev_action`, `reward`, `is_first` and `is_terminal`, each
                 `(B, T, ...)`, as tensors on any device or as arrays. Only objectives see the rest.
             state: From before the sequences, such as the previous `out.last.detach()`.
         """
+        draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
-        if isinstance(core := getattr(self.dynamics, "core", None), SequenceCore):
-            core.trained_length.note(batch["is_first"].shape[-1])
         with evaluating(*self._frozen()):
             embed = self._embed(batch["obs"])
             inputs = embed, batch["prev_action"], batch["is_first"], state
@@ -216,21 +232,25 @@ class WorldModel(Model, FastModule, Upgrading):
             if "obs_missing" in batch:
                 states = losses.with_prior_draws(self.dynamics, states, prior, batch, draw)
             features = states.features.to(self.placement[1])
-            inferred = Context(
-                batch, embed, states, features, prior, posterior, draw.get("generator")
-            )
+            inferred = Context(batch, embed, states, features, prior, posterior, generator)
             terms, metrics = losses.compute(self, inferred)
-        details = {
-            "states": states,
-            "prior": prior,
-            "posterior": posterior,
-            "embed": embed,
-            "before": state,
-        }
+        details = {"states": states, "prior": prior, "posterior": posterior, "embed": embed}
+        details |= {} if state is None else {"before": state}
         return Output(self.total(terms), terms, metrics, last, features, details)
 
     if TYPE_CHECKING:
-        __call__ = forward
+
+        class _Output(Output):
+            last: State
+            features: Tensor
+            states: State
+            prior: Tensor
+            posterior: Tensor
+            embed: Tensor
+
+        def __call__(
+            self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]
+        ) -> _Output: ...
 
     def step(
         self,
@@ -241,7 +261,8 @@ class WorldModel(Model, FastModule, Upgrading):
         **draw: Unpack[Draw],
     ) -> State:
         inputs, _ = self.read_steps(obs, prev_action, is_first)
-        return self._step(*inputs, state, draw.get("sample", True), draw.get("generator"))
+        with evaluating(*self._own_encoders()):  # one observation has no batch statistics
+            return self._step(*inputs, state, draw.get("sample", True), draw.get("generator"))
 
     def rollout(
         self,
@@ -278,7 +299,9 @@ class WorldModel(Model, FastModule, Upgrading):
         """The goal's keys, for the decoder to score. Without one, its embedding."""
         device = self.placement[0]
         if self.decoder is None:
-            return self._embed(self.obs_space.unflatten(self.obs_space.tensors(goal, device)[0]))
+            obs = self.obs_space.unflatten(self.obs_space.tensors(goal, device)[0])
+            with evaluating(*self._own_encoders()):
+                return self._embed(obs)
         leaves, _ = self.obs_space.tensors(goal, device, partial=True)
         if not leaves.keys() & self._decoded:
             raise ValueError(f"A goal needs one of the keys that are decoded, {self._decoded}.")
@@ -290,7 +313,7 @@ class WorldModel(Model, FastModule, Upgrading):
 
     @torch.no_grad()
     def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
-        before = out.before
+        before = out.details.get("before")
         states = self.dynamics.starts(out.states, batch["prev_action"], batch["is_first"], before)
         features = states.features
         alive = None if self.continuation is None else self.continuation.predict(features).mean
@@ -338,6 +361,12 @@ class WorldModel(Model, FastModule, Upgrading):
         options = {name: description[name] for name in (*_OPTIONAL, "encode_only")}
         return super().rebuild(description, **options)
 
+    def adopt(self, description: Description) -> None:
+        if (clips := description["config"]["clip_unbounded"]) != self.config.clip_unbounded:
+            self.config = dataclasses.replace(self.config, clip_unbounded=clips)
+            if isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":
+                self.dynamics.clip = "all" if clips else "bounded"
+
     def upgrade(self, state: dict[str, Any], prefix: str) -> None:
         for key in [key for key in state if key.startswith(f"{prefix}rssm.")]:
             state[f"{prefix}dynamics.{key.removeprefix(f'{prefix}rssm.')}"] = state.pop(key)
@@ -352,8 +381,7 @@ class WorldModel(Model, FastModule, Upgrading):
         sample: bool,
         generator: torch.Generator | None,
     ) -> State:
-        with evaluating(*self._own_encoders()):  # one observation has no batch statistics
-            inputs = self._embed(obs), prev_action, is_first, state
+        inputs = self._embed(obs), prev_action, is_first, state
         return self.dynamics.step(*inputs, sample=sample, generator=generator)
 
     def _unroll(

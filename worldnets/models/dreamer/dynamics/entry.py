@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 from worldnets.distributions.policy import imagining
 from worldnets.functional import at_least_float32
 from worldnets.layers.base import FastModule, as_size, check_width, placement
+from worldnets.layers.reach import TrainedLength
 from worldnets.model import Draw
 from worldnets.models.dreamer.dynamics.latents import Latent
 from worldnets.models.dreamer.dynamics.protocol import Filtered, LatentDistribution, State
@@ -57,15 +58,19 @@ class CheckedDynamics(FastModule):
         prev_action: object,
         is_first: object,
         state: State | None = None,
-        **draw: Unpack[Draw],
+        *,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
     ) -> Filtered:
         """Infer states from `embed` `(*B, T, E)`, going on from `state` `(*B)` if there is one."""
         check_width(self, embed, self.latent.embed_dim, "embed")
         inputs, full = self._inputs(embed, prev_action, is_first)
         if not full:
             raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
+        if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
+            trained.note(full[-1], self.core)
         lead = full[:-1]
-        noise = self._noise(full[-1], math.prod(lead), **draw)
+        noise = self._noise(full[-1], math.prod(lead), sample, generator)
         states, last, posterior = self._infer(fold(inputs, lead), lead, state, noise)
         prior = self.latent.prior(states.deter.to(placement(self)[1]))
         return Filtered(states, last, prior, posterior)
@@ -109,7 +114,7 @@ class CheckedDynamics(FastModule):
     def unroll(
         self, state: State, actions: Any, horizon: int | None, **draw: Unpack[Draw]
     ) -> tuple[RSSMState, Whole, Any]:
-        """`imagine`, or given a `horizon`, `rollout`: the states, the last whole one, the actions."""
+        """`imagine`, or given a `horizon`, `rollout`: states, the last whole one, and actions."""
         (start, lead), (device, dtype), chosen = self._rows(state), placement(self), []
 
         def act(rows: Whole) -> Tensor:
@@ -133,7 +138,7 @@ class CheckedDynamics(FastModule):
             states, last = RSSMState(start.deter, start.stoch).expand(0), start
             return *unfold((states, last), lead), self.action_space.example(*lead, 0, device=device)
         with imagining():
-            noise = self._noise(horizon, len(start.deter), **draw)
+            noise = self._noise(horizon, start.deter.shape[0], **draw)
             results = self._imagine(_cast(start, dtype), source, horizon, noise)
         states, last = (unfold(_cast(x, start.deter.dtype), lead) for x in results)
         return states, last, stack(chosen, len(lead)) if chosen else actions
