@@ -1,7 +1,7 @@
 """TorchRL 0.15's TD-MPC2 and stable-worldmodel 0.1.1's LeWM, at the published sizes.
 
-Each function gives the peer's jobs by name, and its number of trainable parameters. `tuned` compiles
-whatever the peer spends its time in.
+Each function gives the peer's jobs by name, and its number of trainable parameters. `tuned`
+compiles whatever the peer spends its time in.
 """
 
 import contextlib

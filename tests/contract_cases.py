@@ -10,6 +10,8 @@ import worldnets as wn
 from tests.models.dreamer4 import parts
 from tests.observations.samples import DREAMERS, PRESETS, random_batch, random_value, small
 from worldnets import dreamer4, dynamics, objectives
+from worldnets.models.jepa import DinoWM, LeWM
+from worldnets.models.tdmpc2 import TDMPC2Model
 from worldnets.spaces import Discrete, Image, Vector
 
 ANY_LEADS = ((), (1,), (2, 3), (0,), (2, 0))
@@ -30,6 +32,7 @@ class Case:
     rows: Callable = lambda output: output  # the part of the output that has the leading axes
     slow: bool = False  # to trace: only the slow run compiles and exports it
     traced: bool = True  # False where the case of a larger module traces all of this one
+    any_batch: bool = True  # False where its export is for one batch size: a percentile
     name: str = ""
     cast: Callable = lambda output: output  # the part of the output that follows the module's dtype
     pooled: bool = False  # it gives one value for all rows
@@ -127,6 +130,17 @@ def shortcut_inputs(_, *lead):
     return latents, random_value(ACTIONS, *lead, 5), is_first
 
 
+def family(name, **changes):
+    def build():
+        return wn.create_model(name, OBS, ACTIONS, **changes)
+
+    return Case(build, batches, MODE, leads=ONE_AXIS, rows=by_row, slow=True)
+
+
+TDMPC2 = {"encoder_width": 6, "width": 6, "latent_dim": 8, "bins": 9}
+DINO = {"encoder": None, "encoder_layers": 1, "encoder_width": 6, "encoder_size": 14}
+DINO |= {"image_size": 14, "width": 8, "layers": 1, "head_dim": 2, "hidden": 6}
+
 CASES = {
     wn.MLP: [
         Case(lambda: wn.MLP(4, 3, [6, 5], norm_layer=wn.LayerNorm), floats((4,))),
@@ -190,6 +204,9 @@ CASES = {
             slow=True,
         )
     ],
+    wn.ViTBlock: [Case(lambda: wn.ViTBlock(8, 2, hidden=6), floats((3, 8)))],
+    wn.AdaLNBlock: [Case(lambda: wn.AdaLNBlock(8, 2, hidden=6), floats((3, 8), (3, 8)))],
+    wn.ViT: [Case(lambda: wn.ViT(2, 8, patch=4, width=6, layers=1), floats((2, 8, 12)))],
     wn.MinGRU: [Case(lambda: wn.MinGRU(3, 4), sequences(3, length=3))],
     wn.StateSpaceLayer: [
         Case(lambda: wn.StateSpaceLayer(3, 16), sequences(3, length=3), slow=True)
@@ -282,6 +299,20 @@ CASES = {
             leads=ONE_AXIS,
             rows=lambda output: (output.losses, output.stored),
             cast=lambda output: output._replace(metrics={}),  # the return scale stays float32
+            slow=True,
+        )
+    ],
+    TDMPC2Model: [family("tdmpc2", **TDMPC2)],
+    LeWM: [family("lewm", width=8, layers=1, head_dim=2, hidden=6, embed_dim=3, image_size=8)],
+    DinoWM: [family("dino_wm", **DINO)],
+    wn.TDMPC2: [
+        Case(
+            lambda: wn.TDMPC2(wn.create_model("tdmpc2", Vector(2), ACTIONS, **TDMPC2)),
+            lambda agent, *lead: batches(agent.model, *lead),
+            MODE,
+            leads=((1,), (3,)),
+            rows=lambda output: output.losses["value"],
+            any_batch=False,
             slow=True,
         )
     ],

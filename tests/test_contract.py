@@ -235,10 +235,10 @@ def test_compiles_to_native_code(kind, device):
 def test_exports_with_a_dynamic_batch(case, device):
     module, inputs = prepare(case, device)
     shapes = torch.export.ShapesCollection()
-    for x in tensors(inputs):
+    for x in tensors(inputs) if case.any_batch else ():
         shapes[x] = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(module, inputs, case.keywords, dynamic_shapes=shapes).module()
-    for rows in (1, 5):
+    for rows in (1, 5) if case.any_batch else (3,):
         others = moved(case.inputs(module, rows), device)
         expected = module(*others, **case.keywords)
         assert_close(program(*others, **case.keywords), expected, atol=1e-4, rtol=1e-4)

@@ -20,6 +20,7 @@ CHANGES = {
     "transformer": {"window": 3},
     "state_space": {"core_layers": 2},
     "dreamer4": {"patch": 8, "layers": 2, "tokenizer_time_every": 2, "tokenizer_frames": None},
+    "dino_wm": {"encoder": None, "encoder_layers": 1, "encoder_width": 12, "image_size": 28},
 }
 
 every_model = pytest.mark.parametrize("name", wn.list_models())
@@ -49,8 +50,7 @@ def test_it_comes_back_from_its_file_alone(name, tmp_path):
 
 @every_model
 def test_its_heads_can_be_left_out_for_data_without_rewards(name):
-    model = create(name)
-    model = create(name, reward=False, continuation=False) if model.has_reward else model
+    model = create(name, reward=False, continuation=False)
     batch = {key: random_batch(model)[key] for key in ("obs", "prev_action", "is_first")}
     ahead = model.imagine(model.initial(4), batch["prev_action"])
     assert model(batch).loss.isfinite() and ahead.reward is ahead.alive is None

@@ -104,3 +104,15 @@ def test_a_critics_nan_weight_shows_even_if_it_only_meets_zeros():
     critic.value.mlp.model[0].weight.data[0, 200] = torch.nan
     for net in wn.set_fast(critic, False), wn.accelerate(wn.set_fast(copy.deepcopy(critic))):
         assert net.predict(codes).loss(torch.ones(600)).isnan().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"only": torch.tensor([2, 0])}, {"frozen": True}])
+@pytest.mark.parametrize("activation", [nn.Mish, nn.ReLU])
+def test_an_ensemble(options, activation):
+    def job(net):
+        x = torch.randn(10, 30, 5, requires_grad=True)
+        weighted(y := net(x, **options)).backward()
+        return y, x.grad
+
+    net = wn.EnsembleMLP(5, 3, [7, 9], members=3, layer_norm=True, activation=activation)
+    assert_twins(scrambled(net), NATIVE, job, ran=["layers"])

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from worldnets.dynamics.actions import encode_actions
 
 from tests.data.truth import OBS, T, lists
 from tests.replay.rows import row
+from worldnets.observations.actions import encode_actions
 from worldnets.replay import EpisodeFolder, SequenceReplay, from_episodes
 from worldnets.spaces import Discrete, Schema, Vector
 

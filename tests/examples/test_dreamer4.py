@@ -13,4 +13,4 @@ def test_both_stages_train_and_the_report_and_the_model_are_written(monkeypatch,
     example.main([*briefly, "--device", "cpu", "--out", str(tmp_path)])
     errors = json.loads((tmp_path / "report.json").read_text())["obs"]
     assert len(errors["prediction"]) == 8 and " dB" in capsys.readouterr().out
-    assert wn.load(tmp_path / "model.safetensors").tokenizer.latent_shape == example.LATENTS
+    assert wn.load(tmp_path / "model.safetensors").tokenizer.latent_shape == (1, 32)

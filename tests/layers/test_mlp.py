@@ -128,3 +128,10 @@ def test_ensemble_dropout_acts_only_in_training():
 def test_per_member_input_needs_the_members_first():
     with pytest.raises(ValueError, match=r"\(4, \.\.\., 3\), got \(5, 3\)"):
         wn.EnsembleMLP(3, 2, members=4)(torch.zeros(5, 3), per_member=True)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.5])
+def test_an_ensembles_dropout_has_its_rate_and_keeps_the_mean(rate):
+    y = wn.EnsembleMLP(1, 1, [1], members=1, dropout=rate).layers[1](torch.ones(3, 333_333))
+    assert (y == 0).float().mean().item() == pytest.approx(rate, rel=0.05)
+    assert y.mean().item() == pytest.approx(1, abs=0.005)

@@ -1,6 +1,5 @@
 """Recorded episodes into replays."""
 
-import importlib
 import tracemalloc
 
 import h5py
@@ -12,7 +11,6 @@ from tests.data import truth
 from tests.data.truth import OBS, T, lists, write
 from tests.replay.demos import write_demos, write_flat
 from tests.replay.rows import add_steps, assert_same, contents, counting
-from tests.test_docs import ROOT
 from worldnets.data import arrays as limits
 from worldnets.replay import EpisodeFolder, HindsightReplay, SequenceReplay
 from worldnets.spaces import Discrete, Schema, Vector
@@ -137,14 +135,7 @@ def test_episodes_with_nested_spaces_go_into_hindsight():
     assert contents(replay)["obs"]["desired_goal"].tolist() == [3] * 4 + [13] * 4
 
 
-def demo_replays(data, monkeypatch):
-    """What the demo trains on and holds out, given `--data`."""
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    demo = importlib.import_module("encode_decode")
-    return demo.load_episodes(demo.make_parser().parse_args(["--data", str(data)]))[:2]
-
-
-def test_the_demo_takes_a_single_file_of_each_format(tmp_path, monkeypatch):
+def test_a_single_file_of_each_format_is_split(tmp_path):
     t = np.arange(20.0)[:, None]
     arrays = {"observations": t, "next_observations": t + 1 - (t % 4 == 3) / 2, "actions": t / 20}
     arrays |= {"rewards": t[:, 0], "terminals": t[:, 0] % 4 == 3}
@@ -152,4 +143,4 @@ def test_the_demo_takes_a_single_file_of_each_format(tmp_path, monkeypatch):
     write_flat(tmp_path / "flat.hdf5", **arrays)
     write_demos(tmp_path / "demos.hdf5", steps=4)
     for name in ("flat.npz", "flat.hdf5", "demos.hdf5"):
-        assert list(map(len, demo_replays(tmp_path / name, monkeypatch))) == [20, 5]
+        assert list(map(len, EpisodeFolder(tmp_path / name).split(0.2))) == [20, 5]

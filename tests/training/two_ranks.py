@@ -114,6 +114,7 @@ def batch_statistics(rank):
         "redundancy": model_of("r2dreamer"),
         "infonce": model_of("r2dreamer", objective="infonce"),
         "sigreg": model_of("v3", {"sigreg": wn.objectives.SIGReg(4)}),
+        "lewm": scramble(wn.create_model("lewm", plain.obs_space, plain.action_space)).double(),
         "floor": model_of("v1", free_nats=floor),  # above one rank's mean, and below that of both
     }
     batch |= {} if rank == 0 else {"obs_missing": missing}

@@ -35,17 +35,17 @@ def diagnose(
     ]
     if has_actions and gains and max(gains) <= USES_ACTIONS:
         text = (
-            f"The model ignores the actions: with those of other episodes its error is {max(gains):.2f} "
-            "times as large. Check the data's alignment. If actions follow from what is seen, as an "
-            "expert's do, add random play; if each does little, keep every n-th frame (--stride); or "
-            "train longer."
+            "The model ignores the actions: with those of other episodes its error is "
+            f"{max(gains):.2f} times as large. Check the data's alignment. If actions follow from "
+            "what is seen, as an expert's do, add random play; if each does little, keep every "
+            "n-th frame (--stride); or train longer."
         )
         findings.append(Finding("ignores actions", None, text))
     if (embedding := held_out.embedding) is not None and embedding.has_collapsed:
         text = (
-            f"The embedding has collapsed: its spread is only {embedding.spread:.2g}, so it is easy to "
-            "predict and tells nothing. Give more weight to the loss that spreads it, such as "
-            "sigreg_weight, or use a larger batch or a lower rate."
+            f"The embedding has collapsed: its spread is only {embedding.spread:.2g}, so it is "
+            "easy to predict and tells nothing. Give more weight to the loss that spreads it, such "
+            "as sigreg_weight, or use a larger batch or a lower rate."
         )
         findings.append(Finding("collapsed", None, text))
     return findings
@@ -55,31 +55,23 @@ def _of_key(key: str, held_out: Report, trained_on: Report | None) -> list[Findi
     errors, ratio = held_out.means(key), held_out.ratio(key)
     name = "the embedding" if key == "dynamics" else repr(key)
     if not math.isfinite(errors["prediction"]):
-        return [
-            Finding(
-                "not finite", key, f"The prediction of {name} is not finite. Lower the rate (--lr)."
-            )
-        ]
+        text = f"The prediction of {name} is not finite. Lower the rate (--lr)."
+        return [Finding("not finite", key, text)]
     if not math.isfinite(ratio):
-        return [
-            Finding(
-                "constant",
-                key,
-                f"A baseline is exact for {name}, which never changes. Leave it out (--keys).",
-            )
-        ]
-    against = f"on {name}: its error is {ratio:.2f} times the better one's"
+        text = f"A baseline is exact for {name}, which never changes. Leave it out (--keys)."
+        return [Finding("constant", key, text)]
+    against = f"both trivial baselines on {name}: its error is {ratio:.2f} times the better one's."
     if ratio < 1:
-        findings = [Finding("predicts", key, f"The model beats both trivial baselines {against}.")]
+        findings = [Finding("predicts", key, f"The model beats {against}")]
     else:
-        text = f"The model does not beat both trivial baselines {against}. Train longer (--updates), or try a larger --size."
-        findings = [Finding("loses", key, text)]
+        advice = "Train longer (--updates), or try a larger --size."
+        findings = [Finding("loses", key, f"The model does not beat {against} {advice}")]
     seen = errors["reconstruction"] * ratio / max(errors["prediction"], 1e-300)
     if key.startswith("obs") and ratio > _CLEARLY and seen < 0.5:
         text = (
-            f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it. Train "
-            "longer or on longer windows (--length). If the data does not tell what happens next, add "
-            "the keys that do, or predict fewer steps (--horizon)."
+            f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it. "
+            "Train longer or on longer windows (--length). If the data does not tell what happens "
+            "next, add the keys that do, or predict fewer steps (--horizon)."
         )
         findings.append(Finding("only reconstructs", key, text))
     if trained_on is not None and ratio > max(1.5 * (own := trained_on.ratio(key)), own + 0.15):

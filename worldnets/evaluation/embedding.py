@@ -29,9 +29,7 @@ class Embedding(NamedTuple):
         return self.spread < max(0.02 * self.magnitude, 1e-3)
 
     def __str__(self) -> str:
-        lines = [
-            f"The embedding has a spread of {self.spread:.3g} and an effective rank of {self.rank:.1f}."
-        ]
+        lines = [f"The embedding's spread is {self.spread:.3g}, and its rank {self.rank:.1f}."]
         lines += [
             f"A linear probe misses {errors['reconstruction']:.1%} of the variance of {name!r}, "
             f"and {errors['prediction']:.1%} from predictions."

@@ -36,7 +36,7 @@ class GoalReport:
         return draw_scene(self._scene, animated=True)
 
     def __repr__(self) -> str:
-        return f"Of {self.goals} goals, planning reaches {self.success:.0%} and random play {self.random_success:.0%}."
+        return self._scene.caption
 
 
 def reach_goals(

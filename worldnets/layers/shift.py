@@ -10,7 +10,7 @@ from worldnets.layers.base import as_size
 
 
 def random_shift(images: Tensor, pad: int = 3, generator: torch.Generator | None = None) -> Tensor:
-    """Move each of `(*B, C, H, W)` by up to `pad` pixels, repeating its edge (Kostrikov et al. 2021).
+    """Move each of `(*B, C, H, W)` by up to `pad` pixels, repeating its edge, as DrQ does.
 
     It takes any dtype, so raw pixels can move before they are scaled.
 

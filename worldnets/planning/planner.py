@@ -49,7 +49,7 @@ class Planner:
     critic: Head | Callable[[Tensor], Tensor] | None = None
     """Adds the value of each plan's last state: a `Critic`, or a function of its features."""
     actor: Head | Callable[[Tensor], object] | None = None
-    """Proposes `proposals` of the candidates: an `Actor`, or a function from features to actions."""
+    """Proposes some of the candidates: an `Actor`, or a function from features to actions."""
     proposals: int = 24
     discount: float | None = None
     """Multiplies each step's `alive`. By default 1, or with a critic what makes the model's."""
@@ -58,8 +58,8 @@ class Planner:
     hard_ends: bool = False
     """End a plan where termination is likelier than not, in place of weighing by its chance."""
     published: bool = False
-    """Search as the papers do. Otherwise the current mean is always a candidate, a deviation at most
-    halves in each iteration, unbounded actions stay near 0, and a goal counts on every step."""
+    """Search as the papers do. Otherwise the current mean is always a candidate, a deviation at
+    most halves in an iteration, unbounded actions stay near 0, and a goal counts on every step."""
 
     _std_range: ClassVar[tuple[float, float]]  # the deviation starts at its upper end
 

@@ -106,9 +106,8 @@ def run(given: Mapping[str, Any]) -> bool:
         trained_on = evaluate(model, data.train, context, window - context, 128, probe=False)
         findings = "\n".join(f"- {x.text}" for x in diagnose(report, trained_on, data.has_action))
         _write_text(path / "diagnosis.txt", findings)
-    print(
-        f"Trained for {journal.updates:,} updates, and wrote {path} in {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"Trained for {journal.updates:,} updates, and wrote {path} in {seconds:.0f} s")
     print(f"\nDiagnosis\n{findings}")
     return True
 
@@ -121,7 +120,7 @@ def _new_model(args: Namespace, data: sources.Data) -> Model:
 
 
 def _write(report: Report, journal: Journal, source: str, folder: Path) -> None:
-    """The errors as JSON and as a plot, the losses, and a strip and a GIF of each observation key."""
+    """The errors as JSON and as a plot, the losses, and a strip and a GIF of each observed key."""
     errors = {key: {k: x.tolist() for k, x in each.items()} for key, each in report.errors.items()}
     _write_text(folder / "report.json", json.dumps(errors, indent=1))
     if report.embedding is not None:

@@ -28,13 +28,11 @@ def run(given: Mapping[str, Any]) -> bool:
 
 def _run(path: Path, settings: Mapping[str, Any]) -> None:
     is_fit, saved = settings["command"] == "fit", newest(path)
-    total, unit = (settings["updates"], "updates") if is_fit else (settings["steps"], "steps")
-    print(
-        f"{path}: {settings['command']} {settings['model']} ({settings['size']}) on {settings['source' if is_fit else 'env']}"
-    )
-    print(
-        f"Saved at {saved[0]['steps']:,} of {total:,} {unit}." if saved else "Nothing is saved yet."
-    )
+    unit, source = ("updates", "source") if is_fit else ("steps", "env")
+    model = f"{settings['model']} ({settings['size']})"
+    print(f"{path}: {settings['command']} {model} on {settings[source]}")
+    done = f"{saved[0]['steps']:,}" if saved else "none"
+    print(f"Saved at {done} of {settings[unit]:,} {unit}.")
     latest = {
         name: f"{x:.4g} at {record['step']:,}"
         for record in read_metrics(path)

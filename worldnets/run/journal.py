@@ -49,7 +49,8 @@ class Journal(Progress):
         self.keeps_replay, self.save_every = keeps_replay, save_every
         self.on_step: Callable[[float], None] = lambda done: None
         self.records: list[dict[str, Any]] = []
-        self._saved_at, self._board = time.monotonic(), None
+        self._saved_at = time.monotonic()
+        self._board: Any = None
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from a save, and forget what was logged after it. The rates stay as they are."""

@@ -43,9 +43,9 @@ def read(args: Namespace, scratch: Path) -> Data:
         and args.size == "tiny"
         and (longest := max(map(max, sizes), default=0)) > _LONGEST_SIDE
     ):
-        size = [max(round(side * _SHRUNK_SIDE / longest), 1) for side in max(sizes, key=max)]
-        print(f"Frames are resized to {size[0]}x{size[1]}; --resize chooses another size.")
-        folder = EpisodeFolder(args.source, resize=size, **options)
+        height, width = (max(round(x * _SHRUNK_SIDE / longest), 1) for x in max(sizes, key=max))
+        print(f"Frames are resized to {height}x{width}; --resize chooses another size.")
+        folder = EpisodeFolder(args.source, resize=(height, width), **options)
     print(folder)
     if len(folder) < 2:
         raise ValueError(f"{args.source} needs at least two episodes, so that one can be held out.")

@@ -100,6 +100,10 @@ class Schema:
         self.require(overrides, "overrides")
         self._find_routes()
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._find_routes()  # a release's pickle has none
+
     def _find_routes(self) -> None:
         """Note the branches on the way to each leaf, which spares `flatten` a walk."""
         branches: dict[_tree.Path, _tree.Branch] = {}

@@ -55,7 +55,7 @@ def _pooled(pool: object) -> Ranks | None:
     return None if pool is False or pool is None else Ranks(None if pool is True else pool)
 
 
-def _percentile(ordered: Tensor, percent: float) -> Tensor:
+def percentile(ordered: Tensor, percent: float) -> Tensor:
     """As `torch.quantile`, which stops at 2 ** 24 values and makes the host wait."""
     place = percent / 100 * (len(ordered) - 1)
     below = int(place)
@@ -131,7 +131,7 @@ class ReturnNorm(_Statistics):
         if values.numel():
             ordered, old = values.sort().values, torch.stack((self.low, self.high))
             new = old.lerp(
-                torch.stack([_percentile(ordered, p) for p in self.percentiles]), self.rate
+                torch.stack([percentile(ordered, p) for p in self.percentiles]), self.rate
             )
             finite = _is_finite(self, torch.stack((ordered[0], ordered[-1], new[1] - new[0])))
             each("copy_", [self.low, self.high], torch.where(finite, new, old).unbind())

@@ -15,7 +15,7 @@ from worldnets.training.muon import Muon
 class Recipe(Settings):
     """A model's optimiser, and the batches that suit it."""
 
-    _may_be_zero = ("warmup",)
+    _may_be_zero = "warmup", "random_steps"
 
     optimizer: Literal["adam", "laprop", "muon"] = "adam"
     lr: float = 1e-3
@@ -54,8 +54,6 @@ class Recipe(Settings):
 
 class AgentRecipe(Recipe):
     """An agent's optimiser, and how it alternates between acting and learning."""
-
-    _may_be_zero = "warmup", "random_steps"
 
     agent: str = "Dreamer"
     """The class, by its `kind`."""

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 import worldnets as wn
 from tests.observations.samples import random_batch, random_value, scramble, small
 from worldnets.dynamics import CategoricalLatent, ParallelDynamics, SequenceCore
+from worldnets.layers.branches import Branches
 from worldnets.spaces import Discrete, Vector
 
 ACTIONS = {"grip": Discrete(3, start=1), "move": Vector((2,), low=-1, high=1)}
@@ -203,3 +204,23 @@ def test_a_bfloat16_model_keeps_a_float32_carry_through_acting_and_a_replay():
     for each in model.initial(3), state, model.restore(model.store(state)), dream.last:
         assert each.deter.dtype == torch.bfloat16
         assert {x.dtype for x in each.carry} == {torch.float32}
+
+
+@pytest.mark.parametrize("context", [1, 3, 9])
+@pytest.mark.parametrize("sample", [False, True])
+def test_candidates_that_share_their_past_equal_those_with_copies(context, sample, monkeypatch):
+    spaces = wn.spaces.Vector(2), wn.spaces.Discrete(3)
+    model = scramble(wn.create_model("transformer", *spaces, window=5), 0.2).eval()
+    steps, step = [], Branches.__call__
+    monkeypatch.setattr(Branches, "__call__", lambda *x: steps.append(x) or step(*x))
+    batch, plans, results = random_batch(model, 2, context), torch.randint(3, (2, 4, 7)), []
+    for fast in (True, False):
+        wn.set_fast(model, fast)
+        state = model.observe(batch["obs"], batch["prev_action"], batch["is_first"], sample=False)
+        draw = {"sample": sample, "generator": torch.Generator().manual_seed(0)}
+        ahead = model.imagine_plans(state.last, plans, **draw)
+        loss = ahead.features.square().mean() + ahead.reward.mean()
+        grads = torch.autograd.grad(loss, list(model.dynamics.core.parameters()))
+        results.append((ahead.features, ahead.reward, grads))
+    assert len(steps) == 7 * model.config.core_layers
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -54,11 +54,11 @@ def test_the_policy_and_the_rest_train_apart():
     assert sum(len(x["params"]) for x in groups) == sum(x.requires_grad for x in agent.parameters())
 
 
-def test_the_targets_follow_by_a_hundredth():
+def test_the_targets_follow_by_their_rate():
     agent = scramble(build())
     live, slow = (wn.training.flatten_parameters(x) for x in (agent.q, agent.target_q))
     agent.update_slow()
-    assert_close(wn.training.flatten_parameters(agent.target_q), 0.99 * slow + 0.01 * live)
+    assert_close(wn.training.flatten_parameters(agent.target_q), 0.95 * slow + 0.05 * live)
 
 
 @pytest.mark.parametrize("options", [{}, {"plan": False}, {"authors_planner": True}])

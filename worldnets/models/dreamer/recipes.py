@@ -26,7 +26,7 @@ def of_agent(config: Config, obs_space: Schema) -> AgentRecipe:
     if config.tiny:
         return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100)
     return AgentRecipe(
-        **dataclasses.asdict(of(config, obs_space)) | {"schedule": "constant"},
+        **dataclasses.asdict(dataclasses.replace(of(config, obs_space), schedule="constant")),
         steps=1_000_000,
         envs=16,
         train_ratio=32,

@@ -23,7 +23,7 @@ class History(NamedTuple):
 
     embeddings: Tensor  # (*B, K, F)
     codes: Tensor  # (*B, K, A): of the action that led to each
-    count: Tensor  # (*B): how many are of this episode
+    filled: Tensor  # (*B): how many are of this episode
 
     @property
     def features(self) -> Tensor:
@@ -95,7 +95,7 @@ class JEPA(Model, abstract=True):
         with evaluating(self):
             for code in codes.split(1, 1):
                 # A history that is not yet full takes the first positions.
-                count = state.count.clamp(min=1)
+                count = state.filled.clamp(min=1)
                 order = rows[:, None], (slots - count[:, None]) % size
                 leaving = self._scaled(torch.cat((state.codes[:, 1:], code), 1))
                 results.append(
@@ -109,6 +109,17 @@ class JEPA(Model, abstract=True):
     def decode(self, features: Tensor) -> Any:
         return None if self.decoder is None else self.decoder.predict(features)
 
+    def read(self, batch: Batch, *scalars: str) -> Batch:
+        """A real step of the window stands in for each placeholder, so that no statistic moves."""
+        entries: Any = super().read(batch, *scalars)
+        if "obs_missing" in entries and entries["obs_missing"].dim() == 2:
+            is_real = ~entries["obs_missing"].bool()
+            rows, steps = (torch.arange(n, device=is_real.device) for n in is_real.shape)
+            source = steps.where(is_real, is_real.byte().argmax(1, keepdim=True))
+            for name in entries.keys() & {"obs", "precomputed"}:
+                entries[name] = select(entries[name], rows[:, None], source)
+        return entries
+
     def _scaled(self, codes: Tensor) -> Tensor:
         return codes if self.action_scale is None else self.action_scale(codes)
 
@@ -121,7 +132,7 @@ class JEPA(Model, abstract=True):
             self.config.history,
         )
         since = (first.flip(-1).cumsum(-1) == 0).sum(-1)  # the steps after the last start
-        count = (since + torch.where(first.any(-1), 1, state.count)).clamp(max=size)
+        count = (since + torch.where(first.any(-1), 1, state.filled)).clamp(max=size)
         is_kept = (torch.arange(size, device=count.device) >= size - count[..., None])[..., None]
         pairs = (state.embeddings, embeddings), (state.codes, codes)
         kept = (
@@ -147,12 +158,13 @@ class JEPA(Model, abstract=True):
         if self.action_scale is not None:
             self.action_scale.update(codes, ~first)
         size = min(size, steps)
+        pieces = -(-steps // size)
 
         def in_pieces(x: Tensor) -> Tensor:
-            return F.pad(x, (0, 0, 0, -steps % size)).reshape(-1, size, x.shape[-1])
+            return F.pad(x, (0, 0, 0, -steps % size)).unflatten(1, (pieces, size)).flatten(0, 1)
 
         def whole(x: Tensor) -> Tensor:
-            return x.reshape(len(first), -1, x.shape[-1])[:, :steps]
+            return x.unflatten(0, (first.shape[0], pieces)).flatten(1, 2)[:, :steps]
 
         predicted = whole(
             self.predict(in_pieces(embeddings[:, :-1]), in_pieces(self._scaled(codes[:, 1:])))
@@ -164,7 +176,7 @@ class JEPA(Model, abstract=True):
         )
 
     def _decoder_losses(self, obs: object, embeddings: Tensor) -> dict[str, Tensor]:
-        """The error for each value, on the first frames of a few windows: it only gives pictures."""
+        """The error for each value, on a few windows' first frames: it only gives pictures."""
         if self.decoder is None:
             return {}
         obs, features = select((obs, embeddings.detach()), slice(16), 0)
@@ -176,4 +188,5 @@ class JEPA(Model, abstract=True):
 def is_jump(batch: Batch) -> Tensor:
     """`(B, T - 1)`: where the next observation does not follow from this one."""
     first = batch["is_first"]
-    return (first | batch.get("obs_missing", first).bool())[:, 1:]
+    missing = batch.get("obs_missing", torch.zeros_like(first)).bool()
+    return (first | missing)[:, 1:] | missing[:, :-1]

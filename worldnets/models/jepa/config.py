@@ -1,8 +1,13 @@
-"""The numbers of a LeWM and of a DINO-WM."""
+"""The numbers of a LeWM and of a DINO-WM, and how they train."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
+from typing_extensions import Self
+
 from worldnets.settings import Settings
+from worldnets.training.recipe import Recipe
 
 
 class Shared(Settings):
@@ -23,6 +28,12 @@ class Shared(Settings):
     """Add a decoder that learns on stopped gradients, to look at."""
     tiny: bool = False
     """Train by the recipe for a laptop's CPU, not by the published one."""
+
+    @classmethod
+    def changed(cls, size: Mapping[str, Any], changes: Mapping[str, Any]) -> Self:
+        """These models have no heads, so `reward=False` and `continuation=False` already hold."""
+        heads = "reward", "continuation"
+        return cls(**{k: x for k, x in {**size, **changes}.items() if x or k not in heads})
 
 
 class LeWMConfig(Shared):
@@ -90,3 +101,19 @@ DINO_SIZES: dict[str, dict[str, Any]] = {
     "tiny": _TINY | {"width": 64, "image_size": 56, "history": 2},
     "published": {},
 }
+
+
+def lewm_recipe(config: LeWMConfig) -> Recipe:
+    """AdamW, on windows of the history and one step."""
+    recipe = Recipe(weight_decay=1e-3, clip=1, length=config.history + 1, schedule="cosine")
+    if config.tiny:
+        return replace(recipe, lr=2e-3, batch_size=64, updates=2000)
+    return replace(recipe, lr=5e-5, batch_size=128, updates=100_000)
+
+
+def dino_recipe(config: DinoConfig) -> Recipe:
+    """Likewise."""
+    recipe = Recipe(weight_decay=0.01, batch_size=32, length=config.history + 1)
+    if config.tiny:
+        return replace(recipe, lr=2e-3, updates=3000, schedule="cosine")
+    return replace(recipe, lr=5e-4, updates=100_000, schedule="constant")

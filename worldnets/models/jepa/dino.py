@@ -1,6 +1,5 @@
 """DINO-WM: a predictor over the patch tokens of a frozen, pretrained encoder."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
 from worldnets._files import PathLike
 from worldnets.functional import upcast
 from worldnets.layers.base import evaluating
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import ViTBlock
-from worldnets.model import Draw, Output
+from worldnets.model import Output
 from worldnets.models.jepa.base import JEPA
-from worldnets.models.jepa.config import DINO_SIZES, DinoConfig
+from worldnets.models.jepa.config import DINO_SIZES, DinoConfig, dino_recipe
 from worldnets.models.jepa.dinov2 import PatchTokens, read_dinov2
 from worldnets.models.jepa.networks import adapter, causal
 from worldnets.observations import keys
@@ -106,7 +105,7 @@ class DinoWM(JEPA):
         `encoder` is a DINOv2 on the Hugging Face hub or in a folder, a module, or None for a ViT
         with random weights.
         """
-        config = DinoConfig(**by_size(DINO_SIZES, size) | changes, decoder=decoder)
+        config = DinoConfig.changed(by_size(DINO_SIZES, size), changes | {"decoder": decoder})
         space = Schema(obs_space, overrides=overrides)
         has_images = any(isinstance(spec, Image) for spec in space.leaves.values())
         if has_images and not isinstance(encoder, nn.Module | None):
@@ -149,7 +148,9 @@ class DinoWM(JEPA):
             x[..., : self.token_dim] if self.change is None else tokens + self.change(x)
         ).flatten(-2)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """The "prediction" loss `(B, T - 1)`, toward fixed targets."""
         batch = self.read(batch)
         embeddings = self.encode(batch["obs"], batch.get("precomputed"))
@@ -185,19 +186,7 @@ class DinoWM(JEPA):
 
     @property
     def recipe(self) -> Recipe:
-        published = Recipe(
-            lr=5e-4,
-            weight_decay=0.01,
-            batch_size=32,
-            length=self.config.history + 1,
-            updates=100_000,
-            schedule="constant",
-        )
-        return (
-            dataclasses.replace(published, lr=2e-3, updates=3000, schedule="cosine")
-            if self.config.tiny
-            else published
-        )
+        return dino_recipe(self.config)
 
     def _see(self, key: str, raw: Tensor) -> Tensor:
         """One image's tokens."""

@@ -1,4 +1,4 @@
-"""LeWorldModel: an encoder and a predictor, trained end to end, which SIGReg keeps from collapse."""
+"""LeWorldModel: an encoder and a predictor, trained end to end, and SIGReg against collapse."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from worldnets.functional import upcast
 from worldnets.layers.base import FastModule, evaluating
 from worldnets.model import Draw, Output, Trajectory
 from worldnets.models.jepa.base import JEPA, History, is_jump
-from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig
+from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig, lewm_recipe
 from worldnets.models.jepa.networks import CameraEncoder, Pace, Predictor, VectorEncoder
 from worldnets.models.jepa.search import roll_out
 from worldnets.objectives import SIGReg
@@ -74,7 +74,7 @@ class LeWM(JEPA, FastModule):
         **changes: Any,
     ) -> Self:
         """From a size and changes to its `LeWMConfig`."""
-        config = LeWMConfig(**by_size(LEWM_SIZES, size) | changes, decoder=decoder)
+        config = LeWMConfig.changed(by_size(LEWM_SIZES, size), changes | {"decoder": decoder})
         return cls(Schema(obs_space, overrides=overrides), action_space, config)
 
     def encode(self, obs: object) -> Tensor:
@@ -88,7 +88,7 @@ class LeWM(JEPA, FastModule):
         self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:
         # The shorter way must know how full the histories are, which would make a GPU wait.
-        counts = state.count.unique().tolist() if self.fast and is_on_host(state.count) else []
+        counts = state.filled.unique().tolist() if self.fast and is_on_host(state.filled) else []
         if len(counts) != 1 or not counts[0] or torch.is_grad_enabled():
             return super().imagine_plans(state, plans, heads=heads, **draw)
         lead, oldest = lead_of(state), self.config.history - counts[0]
@@ -99,7 +99,9 @@ class LeWM(JEPA, FastModule):
                 unfold(roll_out(self.predictor, *past, self._scaled(codes)), lead), None
             )
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """The "prediction" loss `(B, T - 1)`, with no stopped gradient, and the scalar "sigreg".
 
         SIGReg acts on each learnt slice apart. With `sample=False` its directions are fixed.
@@ -108,10 +110,9 @@ class LeWM(JEPA, FastModule):
         slices = self._encode_keys(self.obs_space.flatten(batch["obs"]))
         embeddings = torch.cat(list(slices.values()), -1)
         prediction, last = self._prediction_loss(batch, embeddings, embeddings)
-        spreads = [self.sigreg.of(slices[key], **draw) for key in self._learnt] or [
-            prediction.new_zeros(())
-        ]
-        losses = {"prediction": prediction, "sigreg": torch.stack(spreads).mean()}
+        spreads = [self.sigreg.of(slices[key], sample, generator) for key in self._learnt]
+        sigreg = torch.stack(spreads).mean() if spreads else prediction.new_zeros(())
+        losses = {"prediction": prediction, "sigreg": sigreg}
         changes = upcast(embeddings).diff(dim=1).masked_fill(is_jump(batch)[..., None], 0)
         if self.config.slowness_weight:
             losses["slowness"] = changes.square().mean(-1)
@@ -145,26 +146,7 @@ class LeWM(JEPA, FastModule):
 
     @property
     def recipe(self) -> Recipe:
-        length = self.config.history + 1
-        if self.config.tiny:
-            return Recipe(
-                lr=2e-3,
-                weight_decay=1e-3,
-                clip=1,
-                batch_size=64,
-                length=length,
-                updates=2000,
-                schedule="cosine",
-            )
-        return Recipe(
-            lr=5e-5,
-            weight_decay=1e-3,
-            clip=1,
-            batch_size=128,
-            length=length,
-            updates=100_000,
-            schedule="cosine",
-        )
+        return lewm_recipe(self.config)
 
     def _encode_keys(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
         space, slices = self.obs_space, {}

@@ -20,6 +20,7 @@ from worldnets.planning import MPPI
 from worldnets.spaces.batch import Batch
 from worldnets.training import Adam, Recipe, polyak_update
 from worldnets.training.joined import joined
+from worldnets.training.normalizers import percentile
 
 
 class PlanningState(NamedTuple):
@@ -33,7 +34,7 @@ class TDMPC2(Agent):
     """The agent of TD-MPC2, around its model. You own the loop, as with `wn.Dreamer`.
 
     Args:
-        model: From `wn.create_model("tdmpc2", ...)`. Its config also sizes the agent and the search.
+        model: From `wn.create_model("tdmpc2", ...)`. Its config sizes the agent and the search.
         plan: False acts through the policy prior alone.
         authors_planner: Search exactly as the authors do, without the two additions of `wn.MPPI`.
         entropy_weight: Of the policy's entropy bonus.
@@ -75,19 +76,21 @@ class TDMPC2(Agent):
             dropout=[config.dropout, 0.0],
             activation=nn.Mish,
         )
-        initialize(self.policy)
-        initialize(self.q, zero_last=True)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False).eval()
         self.register_buffer("scale", torch.ones(()))
+        self._initialize()
         self.to(*model.placement)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """The model's losses, with "value" `(B, T - 1)` and "policy" `(B, T)`.
 
         The policy's loss trains only the policy, and the others all the rest. `sample=False` takes
         the policy's mode, and the first two Q heads for the random pair.
         """
         model, batch = self.model, self.model.read(batch, "reward", *{"is_terminal"} & batch.keys())
+        draw: Draw = {"sample": sample, "generator": generator}
         seen = model(batch, **draw)
         encoded = torch.as_tensor(seen.features)
 
@@ -138,9 +141,11 @@ class TDMPC2(Agent):
         return rivals.take_along_dim(values.mean(0).argmax(0)[None, ..., None], 0)[0]
 
     def _next_scale(self, q: Tensor) -> Tensor:
-        """The scale after it has moved toward the spread of `q`. Only training keeps the move."""
-        values = joined(q.detach()) if self.training else q.detach()
-        spread = (values.quantile(0.95) - values.quantile(0.05)).clamp(min=1).to(self.scale.dtype)
+        """The scale after a move toward the spread of `q`. Only training keeps the move."""
+        ordered = (joined(q.detach()) if self.training else q.detach()).sort().values
+        if not len(ordered):
+            return self.scale
+        spread = (percentile(ordered, 95) - percentile(ordered, 5)).clamp(min=1).to(self.scale)
         scale = torch.where(spread.isfinite(), self.scale.lerp(spread, 0.01), self.scale)
         if self.training:
             self.scale.copy_(scale)
@@ -188,6 +193,16 @@ class TDMPC2(Agent):
             hard_ends=True,
             published=self.authors_planner,
         )
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._initialize()
+
+    def _initialize(self) -> None:
+        initialize(self.policy)
+        initialize(self.q, zero_last=True)
+        self.target_q.load_state_dict(self.q.state_dict())
+        self.scale.fill_(1)
 
     def update_slow(self) -> None:
         polyak_update(self.q, self.target_q, self.model.config.slow_rate)

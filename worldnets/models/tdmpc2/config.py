@@ -77,7 +77,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "317m": (4096, 4, 4096, 1376, 8),
     }.items()
 }
-SIZES["tiny"] |= {"channels": 16, "termination": True, "tiny": True}
+SIZES["tiny"] |= {"channels": 16, "termination": True, "slow_rate": 0.05, "tiny": True}
 SIZES["tiny"] |= {"candidates": 128, "elites": 16, "proposals": 8, "iterations": 3}
 
 

@@ -152,12 +152,15 @@ class TDMPC2Model(Model, Binned):
             alive = 1 - self._ending(features).mean
         return Trajectory(features, LatentState(features[..., -1, :]), reward, alive)
 
-    def forward(self, batch: Batch, **draw: Unpack[Draw]) -> Output:
+    def forward(
+        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Output:
         """The losses `(B, T - 1)` of one rollout from each window's first observation.
 
         For the agent, the output also has that rollout's `joints` and `predicted` features, and
         the `weights` rho ** t of its steps.
         """
+        draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.termination}
         batch = self.read(batch, *(name for name, each in heads.items() if each is not None))
         obs, first = batch["obs"], batch["is_first"]
@@ -173,7 +176,8 @@ class TDMPC2Model(Model, Binned):
         )
 
         valid = first[:, 1:].cumsum(1) == 0  # the rollout means nothing in a later episode
-        weights = valid * self.config.rho ** torch.arange(valid.shape[1], device=valid.device)
+        steps = torch.arange(valid.shape[1], device=valid.device, dtype=upcast(start).dtype)
+        weights = valid * self.config.rho**steps
         targets = encoded
         if "obs_missing" in batch:
             targets = torch.where(

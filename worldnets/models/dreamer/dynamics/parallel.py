@@ -146,8 +146,9 @@ class ParallelDynamics(RecurrentDynamics):
     def search(self, state: State, plans: object, **draw: Unpack[Draw]) -> RSSMState | None:
         """`imagine` for `plans` `(*B, N, H, ...)` that share their past, where the core can."""
         (start, lead), (device, dtype) = self._rows(state), placement(self)
-        is_fit = self.fast and type(self.core) is SequenceCore and start.stoch.dtype == dtype
-        if not is_fit or (advance := self.core.branches(self._whole(start).carry)) is None:
+        if not self.fast or type(self.core) is not SequenceCore or start.stoch.dtype != dtype:
+            return None
+        if (advance := self.core.branches(self._whole(start).carry)) is None:
             return None
         leaves, _ = self.action_space.tensors(plans, device)
         codes = fold(encode_leaves(self.action_space, leaves, dtype, self.clip), lead)

@@ -19,7 +19,10 @@ _TINY |= {
     "representation_weight": 0.3,
     "vector_weight": 30.0,
 }
-_TINY_CORES = {"transformer": {"deter": 64}, "state_space": {"deter": 64, "core_layers": 2}}
+_TINY_CORES: dict[str, dict[str, Any]] = {
+    "transformer": {"deter": 64},
+    "state_space": {"deter": 64, "core_layers": 2},
+}
 
 
 Fields = ParamSpec("Fields")
@@ -39,7 +42,7 @@ def _changed(config: Config, size: str, changes: dict[str, Any]) -> Config:
     if size.lower() == "tiny":
         config = dataclasses.replace(config, **_TINY | _TINY_CORES.get(config.core, {}))
         if config.norm == "rms":  # the Nature model, and those built on it
-            latent = "categorical" if changes.keys() & {"classes", "unimix"} else "gaussian"
+            latent: Any = "categorical" if changes.keys() & {"classes", "unimix"} else "gaussian"
             config = dataclasses.replace(config, latent=latent, reward_output="symlog_two_hot")
     config = dataclasses.replace(config, **changes)
     for name in changes:
