@@ -39,9 +39,8 @@ def reach(folder, goals, seed):
     )
     print(report)
     report.draw().save(folder / "goals.gif")
-    (folder / "goals.json").write_text(
-        json.dumps({"planning": report.success, "random": report.random_success})
-    )
+    rates = {"planning": report.success, "random": report.random_success}
+    (folder / "goals.json").write_text(json.dumps(rates))
 
 
 def main(argv=None):

@@ -46,7 +46,7 @@ def reach_goals(
     *,
     goals: int = 50,
     distance: int = 25,
-    budget: int = 50,
+    budget: int = 25,
     hold: int = 5,
     seed: int = 0,
 ) -> GoalReport:

@@ -15,7 +15,7 @@ import torch
 from worldnets._version import __version__
 from worldnets.registry import list_models
 
-DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "overwrite": True}
+DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "overwrite": True, "updates": 1800}
 _EXTRAS = ("gymnasium", "matplotlib", "PIL", "pygame")
 
 

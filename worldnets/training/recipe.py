@@ -58,10 +58,10 @@ class AgentRecipe(Recipe):
     agent: str = "Dreamer"
     """The class, by its `kind`."""
     batch_size: int = 8
-    steps: int = 28_000
+    steps: int = 24_000
     """Decisions in all, over all environments."""
     envs: int = 8
-    train_ratio: float = 8
+    train_ratio: float = 16
     """The replayed time steps for each decision."""
     random_steps: int = 0
     """So many first decisions are random. Their updates are made up for afterwards."""

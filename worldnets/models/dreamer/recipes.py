@@ -15,7 +15,7 @@ _V3 = Recipe(optimizer="laprop", lr=4e-5, warmup=1000, length=64)
 def of(config: Config, obs_space: Schema) -> Recipe:
     """That of the paper which `config` follows, or the one for a laptop."""
     if config.tiny:
-        return Recipe(optimizer="muon", lr=1.5e-3, warmup=20, batch_size=4, length=12, updates=1800)
+        return Recipe(optimizer="muon", lr=1.5e-3, warmup=20, batch_size=4, length=12, updates=4000)
     if config.core == "layer_norm_gru":
         return _V2 if config.norm == "none" else _V3_2023
     return _V1 if config.core == "gru" else _V3

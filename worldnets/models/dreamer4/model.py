@@ -191,7 +191,9 @@ class Dreamer4(Model):
     @property
     def recipe(self) -> Recipe:
         if self.config.tiny:
-            return Recipe(optimizer="muon", lr=2e-3, warmup=20, batch_size=16, length=6)
+            return Recipe(
+                optimizer="muon", lr=8e-4, warmup=20, batch_size=16, length=6, updates=4000
+            )
         return Recipe(lr=1e-4, weight_decay=0.01, clip=1, length=64)
 
     @property

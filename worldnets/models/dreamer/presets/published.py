@@ -10,15 +10,11 @@ from worldnets.settings import by_size
 # What every preset changes at the size "tiny". Small tasks need a precise state more than a
 # robust one: hence the low floor under the KL, and the weight on vectors.
 _TINY: dict[str, Any] = {"tiny": True, "deter": 128, "hidden": 64, "units": 64, "depth": 4}
-_TINY |= {"stoch": 16, "classes": 8, "bins": 63, "kernel": 3, "blocks": 2}
+_TINY |= {"stoch": 32, "classes": 16, "bins": 63, "kernel": 3, "blocks": 2}
 _TINY |= {"heads": 2, "kv_heads": 1, "window": 8, "prior_layers": 1}
 _TINY |= {"encoder_layers": 2, "decoder_layers": 2, "reward_layers": 1, "continue_layers": 1}
-_TINY |= {
-    "free_nats": 0.1,
-    "dynamics_weight": 1.0,
-    "representation_weight": 0.3,
-    "vector_weight": 30.0,
-}
+_TINY |= {"free_nats": 0.1, "dynamics_weight": 1.0, "representation_weight": 0.3}
+_TINY |= {"vector_weight": 30.0}
 _TINY_CORES: dict[str, dict[str, Any]] = {
     "transformer": {"deter": 64},
     "state_space": {"deter": 64, "core_layers": 2},
@@ -42,8 +38,9 @@ def _changed(config: Config, size: str, changes: dict[str, Any]) -> Config:
     if size.lower() == "tiny":
         config = dataclasses.replace(config, **_TINY | _TINY_CORES.get(config.core, {}))
         if config.norm == "rms":  # the Nature model, and those built on it
-            latent: Any = "categorical" if changes.keys() & {"classes", "unimix"} else "gaussian"
-            config = dataclasses.replace(config, latent=latent, reward_output="symlog_two_hot")
+            config = dataclasses.replace(config, reward_output="symlog_two_hot")
+            if not changes.keys() & {"classes", "unimix"}:  # classes learn far more slowly
+                config = dataclasses.replace(config, latent="gaussian", stoch=16)
     config = dataclasses.replace(config, **changes)
     for name in changes:
         if setting := config._why_unused(name):
