@@ -20,8 +20,8 @@ TWINS = ["tests/accel", "tests/agents/test_dreamer.py", "tests/training/test_gra
 OTHERS = ["tests/test_contract.py", "tests/io/test_checkpoint.py", "tests/replay/test_sequences.py"]
 # By title: the limit in seconds, and the arguments of speed.py.
 WORKLOADS = {
-    "Speed in bfloat16": (130, "update-pixels --dtype bfloat16"),
-    "Speed in float32": (130, "update-pixels --dtype float32"),
+    "Speed in bfloat16": (120, "update-pixels --dtype bfloat16"),
+    "Speed in float32": (100, "update-pixels --dtype float32"),
 }
 REHEARSAL = "REHEARSAL on a CPU: nothing here ran on a GPU"
 
@@ -31,14 +31,19 @@ def stages(device):
     pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
     speed = ["--device", device, "--only", "default", "accelerated", "captured"]
     if device == "cuda":
-        tests, twins = "cuda", "cuda"
+        tests, twins, zoo = "cuda", "cuda", []
     else:
         tests, twins = "cpu and MLP", "official or replayed or (world_model_twins and default)"
+        zoo = ["--rounds", "1"]
         speed += ["--size", "1m", "--batch", "2", "--length", "4", "--rounds", "1"]
     return {
-        "Tests on the device": (100, [*pytest, *OTHERS, "-m", "not slow", "-k", tests]),
-        "Parity of every path": (140, [*pytest, *TWINS, "-k", twins]),
-        "Learning a corridor": (80, ["benchmarks/corridor.py", "--device", device]),
+        "Tests on the device": (90, [*pytest, *OTHERS, "-m", "not slow", "-k", tests]),
+        "Parity of every path": (120, [*pytest, *TWINS, "-k", twins]),
+        "Learning a corridor": (60, ["benchmarks/corridor.py", "--device", device]),
+        "Every model's update and search": (
+            100,
+            ["benchmarks/families.py", "--device", device, *zoo],
+        ),
         **{
             title: (limit, ["benchmarks/speed.py", *workload.split(), *speed])
             for title, (limit, workload) in WORKLOADS.items()

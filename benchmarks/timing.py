@@ -44,10 +44,14 @@ def peak_bytes(job, device):
     return max(itertools.accumulate(changes, initial=0))
 
 
-def hardware(device):
-    if device == "cuda":
-        return torch.cuda.get_device_name()
+def cpu_name():
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = found[1] if found else platform.processor()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def hardware(device):
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{cpu_name()}, {torch.get_num_threads()} threads"

@@ -1,6 +1,6 @@
-"""How long can each kind of dynamics remember? Tiny models get the same batches and updates.
+"""How long can each model remember? Tiny models get the same batches and updates.
 
-An episode shows a cue of -1 or 1 in its first row, then nothing while random actions are taken.
+An episode shows a cue of -1 or 1 in its first step, then nothing while random actions are taken.
 After the delay it shows a flag, and pays the cue as its reward. Models never read rewards, so only
 their memory can predict that one.
 """
@@ -14,15 +14,8 @@ from tqdm import trange
 import worldnets as wn
 from worldnets.run.loops import learner, set_rate
 
-OBS, ACTIONS = wn.spaces.Vector((2,)), wn.spaces.Discrete(2)
-# The presets' own proportions at a quarter of the 1m size's width, for like numbers of parameters.
-CORES = {
-    "dreamer_v3": {"deter": 128},
-    "transformer": {"deter": 32, "heads": 2, "kv_heads": 1},
-    "state_space": {"deter": 48, "state_size": 8},
-}
-SHARED = {"units": 16, "hidden": 16, "stoch": 4, "encoder_layers": 1, "decoder_layers": 1}
-SHARED |= {"prior_layers": 1, "reward_output": "gaussian", "obs_weight": 10.0}
+OBS, ACTIONS = wn.spaces.Vector(2), wn.spaces.Discrete(2)
+UPDATES, BATCH_SIZE = 450, 8
 
 
 def episodes(count, delay, generator):
@@ -38,55 +31,53 @@ def episodes(count, delay, generator):
     }
 
 
-def build(preset, delay):
-    """A transformer's window is set to the episode, since it cannot recall what it cannot see."""
-    window = {"window": delay + 1} if preset == "transformer" else {}
-    config = getattr(wn.presets, preset)("1m", **window, **SHARED, **CORES[preset])
-    # At this width Python costs the RSSM far more than arithmetic does, unless it is accelerated.
-    return wn.accelerate(wn.WorldModel(OBS, ACTIONS, config, continuation=False))
+def build(name, delay):
+    """Attention gets a window of the episode, since it cannot recall what it cannot see."""
+    window = {"window": delay + 1} if name in ("transformer", "dreamer4") else {}
+    return wn.accelerate(wn.create_model(name, OBS, ACTIONS, continuation=False, **window))
 
 
 @torch.no_grad()
 def recall(model, batch):
     """The share of last rewards predicted with the right sign, and their mean squared error."""
-    guess, cue = model.reward.predict(model(batch).last.features).mean, batch["reward"][:, -1]
+    seen = model.eval().observe(batch["obs"], batch["prev_action"], batch["is_first"])
+    guess, cue = seen.reward[:, -1], batch["reward"][:, -1]
     return (guess * cue > 0).float().mean().item(), (guess - cue).square().mean().item()
 
 
-def trial(preset, delay, args):
-    torch.manual_seed(args.seed)
-    model, data = build(preset, delay), torch.Generator().manual_seed(args.seed)
-    recipe = wn.training.Recipe(optimizer="muon", lr=args.lr, warmup=20)
-    learn = learner(model, optimizer := recipe.make_optimizer(model))
-    for step in trange(args.updates, desc=f"{preset}, {delay} steps", leave=False):
-        set_rate(optimizer, recipe.rate(step / args.updates))
-        learn(episodes(args.batch_size, delay, data))
+def trial(name, delay, seed=0, updates=UPDATES, batch_size=BATCH_SIZE, lr=None):
+    torch.manual_seed(seed)
+    model, data = build(name, delay), torch.Generator().manual_seed(seed)
+    learn = learner(model, optimizer := model.make_optimizer(lr))
+    for step in trange(updates, desc=f"{name}, {delay} steps", leave=False, disable=None):
+        set_rate(optimizer, model.recipe.rate(step / updates))
+        learn(episodes(batch_size, delay, data))
     return recall(model, episodes(200, delay, data))
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--presets", nargs="+", choices=CORES, default=list(CORES))
+    add("--models", "--presets", nargs="+", default=["dreamer_v3", "transformer", "state_space"])
     add("--delays", nargs="+", type=int, default=[8, 64, 256], help="steps from cue to reward")
-    add("--updates", type=int, default=450)
-    add("--batch-size", type=int, default=8, help="episodes in each update")
-    add("--lr", type=float, default=3e-3, help="the learning rate")
+    add("--updates", type=int, default=UPDATES)
+    add("--batch-size", type=int, default=BATCH_SIZE, help="episodes in each update")
+    add("--lr", type=float, help="by default the model's own")
     add("--seed", type=int, default=0)
     args, results = parser.parse_args(argv), {}
     if min(*args.delays, args.updates) < 1 or args.batch_size < 2:
         parser.error("--delays and --updates start at 1, and --batch-size at 2.")
 
     print("Without memory, the recall is 50% and the squared error 1.")
-    print(f"{'preset':12} parameters  delay  recall  error  CPU seconds")
-    for preset in args.presets:
-        size = sum(p.numel() for p in build(preset, 1).parameters())
+    print(f"{'model':12} parameters  delay  recall  error  CPU seconds")
+    for name in args.models:
+        size = wn.training.numel(build(name, 1))
         for delay in args.delays:
-            start = time.process_time()
-            share, error = results[preset, delay] = trial(preset, delay, args)
+            start, budget = time.process_time(), (args.updates, args.batch_size, args.lr)
+            share, error = results[name, delay] = trial(name, delay, args.seed, *budget)
             seconds = time.process_time() - start
             row = f"{size:10,} {delay:6} {share:7.0%} {error:6.2f} {seconds:12.0f}"
-            print(f"{preset:12} {row}", flush=True)
+            print(f"{name:12} {row}", flush=True)
     return results
 
 

@@ -18,11 +18,6 @@ def test_only_the_first_row_tells_the_last_reward(memory):
     assert (obs[:, 1:] == obs[0, 1:]).all() and not reward[:, :8].any()
 
 
-def test_the_models_are_of_like_size(memory):
-    sizes = [sum(p.numel() for p in memory.build(name, 8).parameters()) for name in memory.CORES]
-    assert max(sizes) < 1.15 * min(sizes)
-
-
 def test_barely_trained_models_fill_the_table_at_chance(memory, capsys):
     results = memory.main(["--delays", "3", "5", "--updates", "2"])
     assert len(results) == 6 and len(capsys.readouterr().out.splitlines()) == 8
