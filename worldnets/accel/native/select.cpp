@@ -31,20 +31,27 @@ void reset_backward(Index, Index rows, Index n, const float*, const bool* mask, 
     for (Index i = 0; mask[row] && i < n; i++) dfill[i] += std::exchange(dx[row * n + i], 0.f);
 }
 
-// 2x2 max pooling; `corner` notes the first largest of each window.
+template <class From, class To>
+INLINE void convert(const From* from, Index n, To* to) {
+#pragma omp simd
+  for (Index i = 0; i < n; i++) to[i] = To(int(from[i]));
+}
+
+// 2x2 max pooling; `corner` notes the first largest of each window. A row's corners pass through
+// floats, since a loop that touches bytes is vectorised only from 16 channels on.
 template <class Real>
 void pool(Index threads, Index rows, Index cols, Index n, const Real* x, Real* y, uint8_t* corner) {
 #pragma omp parallel for num_threads(useful(threads, rows * cols * n))
-  for (Index row = 0; row < rows; row++)
+  for (Index row = 0; row < rows; row++) {
+    float* corners = scratch(cols * n);
     for (Index col = 0; col < cols; col++) {
       const Real *top = x + (4 * row * cols + 2 * col) * n, *bottom = top + 2 * cols * n;
       Real* out = y + (row * cols + col) * n;
-      uint8_t* which = corner + (row * cols + col) * n;
+      float* which = corners + col * n;
 #pragma omp simd
       for (Index i = 0; i < n; i++) {
         float best = widen(top[i]), b = widen(top[n + i]);
-        float c = widen(bottom[i]), d = widen(bottom[n + i]);
-        int at = 0;
+        float c = widen(bottom[i]), d = widen(bottom[n + i]), at = 0;
         bool take = (b > best) | (b != b);
         best = take ? b : best, at = take ? 1 : at;
         take = (c > best) | (c != c);
@@ -53,25 +60,30 @@ void pool(Index threads, Index rows, Index cols, Index n, const Real* x, Real* y
         store(out[i], take ? d : best), which[i] = take ? 3 : at;
       }
     }
+    convert(corners, cols * n, corner + row * cols * n);
+  }
 }
 
 template <class Real>
 void pool_backward(Index threads, Index rows, Index cols, Index n, const Real* dy,
                    const uint8_t* corner, Real* dx) {
 #pragma omp parallel for num_threads(useful(threads, rows * cols * n))
-  for (Index row = 0; row < rows; row++)
+  for (Index row = 0; row < rows; row++) {
+    float* corners = scratch(cols * n);
+    convert(corner + row * cols * n, cols * n, corners);
     for (Index col = 0; col < cols; col++) {
       Real *top = dx + (4 * row * cols + 2 * col) * n, *bottom = top + 2 * cols * n;
       const Real* grad = dy + (row * cols + col) * n;
-      const uint8_t* which = corner + (row * cols + col) * n;
+      const float* which = corners + col * n;
 #pragma omp simd
       for (Index i = 0; i < n; i++) {
         Real g = grad[i], zero{};
-        int at = which[i];
+        float at = which[i];
         top[i] = at == 0 ? g : zero, top[n + i] = at == 1 ? g : zero;
         bottom[i] = at == 2 ? g : zero, bottom[n + i] = at == 3 ? g : zero;
       }
     }
+  }
 }
 
 }  // namespace
