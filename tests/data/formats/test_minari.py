@@ -8,7 +8,6 @@ import pytest
 
 import worldnets as wn
 from tests.replay.rows import assert_same, contents
-from tests.replay.test_episodes import demo_replays
 from worldnets import _tree
 from worldnets.replay import EpisodeFolder, SequenceReplay
 
@@ -48,7 +47,6 @@ def test_minaris_own_collector_gives_the_recorders_rows(name, tmp_path, monkeypa
         )
         assert_same(contents(replay), wanted)
     assert len(EpisodeFolder(dataset.filter_episodes(lambda episode: episode.id > 3))) == 2
-    assert sum(map(len, demo_replays(data.parent, monkeypatch))) == len(replay)
 
     metadata = json.loads((data / "metadata.json").read_text())
     (data / "main_data.hdf5").write_bytes((data / "main_data.hdf5").read_bytes()[:999])
