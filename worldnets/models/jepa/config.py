@@ -98,7 +98,7 @@ LEWM_SIZES: dict[str, dict[str, Any]] = {
     "published": {},
 }
 DINO_SIZES: dict[str, dict[str, Any]] = {
-    "tiny": _TINY | {"width": 64, "image_size": 56, "history": 2},
+    "tiny": _TINY | {"width": 128, "head_dim": 32, "hidden": 256, "image_size": 56, "history": 2},
     "published": {},
 }
 
@@ -112,8 +112,8 @@ def lewm_recipe(config: LeWMConfig) -> Recipe:
 
 
 def dino_recipe(config: DinoConfig) -> Recipe:
-    """Likewise."""
-    recipe = Recipe(weight_decay=0.01, batch_size=32, length=config.history + 1)
+    """Likewise, or Muon for a laptop."""
+    recipe = Recipe(batch_size=32, length=config.history + 1)
     if config.tiny:
-        return replace(recipe, lr=2e-3, updates=3000, schedule="cosine")
-    return replace(recipe, lr=5e-4, updates=100_000, schedule="constant")
+        return replace(recipe, optimizer="muon", lr=3e-3, warmup=20, updates=1500)
+    return replace(recipe, lr=5e-4, weight_decay=0.01, updates=100_000, schedule="constant")

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from worldnets._files import PathLike
 from worldnets.functional import upcast
-from worldnets.layers.base import evaluating
+from worldnets.layers.base import Composite, evaluating
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import ViTBlock
 from worldnets.model import Output
@@ -26,6 +26,33 @@ from worldnets.spaces import Image, Schema
 from worldnets.spaces.batch import Batch
 from worldnets.training.recipe import Recipe
 from worldnets.training.standardizer import Standardizer
+
+
+class Readout(Composite):
+    """The next tokens, from a predictor too narrow to pass them through.
+
+    They are each slot's mean token, a learnt fraction of the present offset from it, and the
+    predictor's part. The means hold most of a token, and would drown what moves.
+    """
+
+    def __init__(self, width: int, tokens: int, token_dim: int) -> None:
+        super().__init__()
+        self.statistics = Standardizer(tokens * token_dim)
+        self.linear = nn.Linear(width, token_dim)
+        self.kept = nn.Parameter(torch.zeros(token_dim))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.kept)
+
+    @property
+    def mean(self) -> Tensor:
+        """`(tokens, token_dim)`."""
+        return self.statistics.mean.view(-1, len(self.kept))
+
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        """`x` `(*B, tokens, width)` and `offsets` `(*B, tokens, token_dim)` to tokens."""
+        return torch.addcmul(self.linear(x) + self.mean, self.kept, offsets)
 
 
 class DinoWM(JEPA):
@@ -85,7 +112,7 @@ class DinoWM(JEPA):
             ViTBlock(width, config.heads, dropout=config.dropout, qkv_bias=False, eps=1e-5, **sizes)
             for _ in range(config.layers)
         )
-        self.change = nn.Linear(width, self.token_dim) if config.width else None
+        self.narrow = Readout(width, self.tokens, self.token_dim) if config.width else None
         self._finish(self.tokens * self.token_dim, {"prediction": 1.0})
 
     @classmethod
@@ -138,15 +165,14 @@ class DinoWM(JEPA):
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         tokens = embeddings.unflatten(-1, (self.tokens, self.token_dim))
         actions = repeat(self.embed_action(codes), "n k d -> n k p d", p=self.tokens)
+        tokens = tokens if self.narrow is None else tokens - self.narrow.mean.to(tokens.dtype)
         x = self.widen(torch.cat((tokens, actions.to(tokens.dtype)), -1)).flatten(1, 2)
         x, mask = x + self.positions[: x.shape[1]], causal(tokens.shape[1], self.tokens, x)
         for block in self.blocks:
             x = block(x, mask)
         x = self.norm(x).unflatten(1, tokens.shape[1:3])
-        # A predictor narrower than its tokens could not pass them through, so it gives the change.
-        return (
-            x[..., : self.token_dim] if self.change is None else tokens + self.change(x)
-        ).flatten(-2)
+        x = x[..., : self.token_dim] if self.narrow is None else self.narrow(x, tokens)
+        return x.flatten(-2)
 
     def forward(
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
@@ -154,6 +180,8 @@ class DinoWM(JEPA):
         """The "prediction" loss `(B, T - 1)`, toward fixed targets."""
         batch = self.read(batch)
         embeddings = self.encode(batch["obs"], batch.get("precomputed"))
+        if self.narrow is not None:
+            self.narrow.statistics.update(embeddings)
         prediction, last = self._prediction_loss(batch, embeddings, embeddings.detach())
         losses = {"prediction": prediction, **self._decoder_losses(batch["obs"], embeddings)}
         return Output(self.total(losses), losses, {}, last, embeddings)
