@@ -61,6 +61,8 @@ class LeWMConfig(Shared):
     """The width of the linear layer that first reads the action."""
     action_hidden: int | None = None
     """Of the action's MLP; by default four times the embedding."""
+    residual: bool = False
+    """The predictor gives the embedding's change, so that it starts from "nothing moves"."""
     sigreg_weight: float = 0.09
     slowness_weight: float = 0.0
     """Of the squared change of the embedding from step to step. The authors have none."""
@@ -94,7 +96,7 @@ LEWM_SIZES: dict[str, dict[str, Any]] = {
     "tiny": _TINY
     | {"width": 64, "embed_dim": 12, "encoder": "cnn", "image_size": 48, "encoder_width": 32}
     | {"encoder_layers": 3, "projector_hidden": 128, "directions": 128}
-    | {"slowness_weight": 1.0, "slow_goals": True},
+    | {"residual": True, "slowness_weight": 1.0, "slow_goals": True},
     "published": {},
 }
 DINO_SIZES: dict[str, dict[str, Any]] = {

@@ -17,6 +17,7 @@ from worldnets.training.joined import joined, on_joined
 from worldnets.training.standardizer import Standardizer
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation
+_CHANGE = 0.1  # about what a step moves an embedding of unit variance
 
 
 class Projector(Composite):
@@ -104,6 +105,7 @@ class Predictor(Composite):
         self.projector = Projector(
             read_dim, config.prediction_hidden or config.projector_hidden, feature_dim
         )
+        self.residual = config.residual
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -115,7 +117,12 @@ class Predictor(Composite):
         condition, mask = self.widen_action(self.action(codes)), causal(length, 1, x)
         for block in self.blocks:
             x = block(x, condition, mask)
-        return self.projector(self.narrow(self.norm(x)))
+        return self.read(x, embeddings)
+
+    def read(self, x: Tensor, embeddings: Tensor) -> Tensor:
+        """What follows `embeddings`, from the last block's output for them."""
+        y = self.projector(self.narrow(self.norm(x)))
+        return embeddings + _CHANGE * y if self.residual else y
 
 
 class Pace(nn.Module):

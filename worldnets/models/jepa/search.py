@@ -45,7 +45,7 @@ def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Ten
             ):
                 is_read = block is not blocks[-1] or place == len(frames) - 1
                 x = _step(block, x, modulation, cache, is_read)
-        results.append(newest := predictor.projector(predictor.narrow(predictor.norm(x))))
+        results.append(newest := predictor.read(x, newest))
     return torch.stack(results, 2)
 
 
