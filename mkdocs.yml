@@ -8,10 +8,12 @@ exclude_docs: |
 
 nav:
   - index.md
-  - Models: [layers.md, spaces.md, world-model.md, presets.md, choosing.md, extending.md, dreamer4.md]
+  - Start: [tutorial.md, command.md, choosing.md, results.md]
+  - Models: [world-model.md, presets.md, dreamer4.md, tdmpc2.md, jepa.md, extending.md]
+  - Parts: [layers.md, spaces.md, toolkit.md]
   - Data: [replay.md, data.md]
-  - Training: [evaluation.md, agent.md, planning.md, toolkit.md, saving.md, performance.md]
-  - Background: [architecture.md, migration.md]
+  - Use: [evaluation.md, planning.md, agent.md, saving.md, performance.md]
+  - Project: [architecture.md, migration.md]
   - Reference:
       - api/top.md
       - api/spaces.md
@@ -20,6 +22,7 @@ nav:
       - api/objectives.md
       - api/distributions.md
       - api/dreamer4.md
+      - api/families.md
       - api/replay.md
       - api/evaluation.md
       - api/training.md

@@ -1,7 +1,7 @@
 """Run every registered model on the same tasks with default settings, and publish the table.
 
 Each figure goes into scoreboard.csv at once, and what that file holds is not run again: delete rows
-to repeat them. The whole table takes about eight hours of one core.
+to repeat them.
 """
 
 import argparse

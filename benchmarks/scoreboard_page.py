@@ -96,7 +96,7 @@ def draw(rows, path):
 
     models, columns = wn.list_models(), [x for each in GROUPS.values() for x in each if x.better]
     figure = Figure(figsize=(15, 1.3 + 0.3 * len(models)), layout="constrained")
-    figure.suptitle("Tiny models with default settings. Lines span three seeds.", size=11)
+    figure.suptitle("Tiny models with default settings. Lines span the seeds.", size=11)
     for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
         every = [x for model in models for x in values(rows, model, column)] or [1]
         # Negative returns rise from the worst, so that a longer bar is always a higher figure.

@@ -12,7 +12,7 @@ from tests.replay.demos import write_demos
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = "saving.md", "extending.md"
+RUN_ELSEWHERE = "saving.md", "extending.md", "tutorial.md"
 
 
 def blocks(page):
@@ -36,6 +36,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert names["wn"] is wn
 
 
+@pytest.mark.slow
+def test_the_tutorial_ends_with_a_goal_reached(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("".join(blocks(ROOT / "docs" / "tutorial.md")), names)
+    assert "Reached the goal" in capsys.readouterr().out and names["step"] > 3
+    assert names["report"].ratio("dynamics") < 0.6
+
+
 def test_the_readmes_table_is_what_its_zoo_prints(capsys):
     exec(blocks(README)[0], {})
     (table,) = re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.S)
@@ -50,12 +59,12 @@ def test_the_readmes_world_model_is_short_and_trains():
     assert all(parameter.grad.isfinite().all() for parameter in names["model"].parameters())
 
 
-def test_every_page_preset_and_layer_is_listed():
+def test_every_page_model_and_layer_is_listed():
     readme, site = README.read_text("utf-8"), (ROOT / "mkdocs.yml").read_text("utf-8")
     for page in ROOT.glob("docs/*.md"):
         assert page.name in site and (f"(docs/{page.name})" in readme or page.stem == "index")
-    for name in set(wn.presets.__all__) - {"Config"}:
-        assert f"`presets.{name}(" in readme
+    for name in wn.list_models():
+        assert f"`{name}`" in readme
     zoo = (ROOT / "docs" / "layers.md").read_text("utf-8")
     for name in wn.__all__:
         if getattr(getattr(wn, name), "__module__", "").startswith("worldnets.layers"):

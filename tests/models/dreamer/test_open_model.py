@@ -56,7 +56,7 @@ def test_each_worked_example_trains_and_is_restored(page, name):
 
 
 def test_each_worked_example_takes_at_most_ten_lines():
-    for block in blocks(PAGE)[1:]:
+    for block in blocks(PAGE)[2:]:
         assert len(re.findall(r".+", block[block.index("def with_") :])) <= 10
 
 

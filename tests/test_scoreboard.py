@@ -1,0 +1,50 @@
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+import worldnets as wn
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def board(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("scoreboard")
+
+
+def test_the_page_is_what_the_table_gives(board):
+    page = board.scoreboard_page
+    shown = page.GENERATED.search((ROOT / "docs/results.md").read_text("utf-8"))[0]
+    assert shown == page.markdown(board.read(board.TABLE))
+    assert all(f"`{name}`" in shown for name in wn.list_models())
+
+
+def test_a_cell_tells_a_range_from_a_gap_and_from_what_does_not_apply(board):
+    page, cell = board.scoreboard_page, {"task": "cartpole", "figure": "return"}
+    rows = [cell | {"model": "dreamer_v3", "value": x} for x in ("500", "440", "470")]
+    column = page.Column("", "cartpole", "return", ".0f")
+    texts = [page.text(rows, name, column) for name in ("dreamer_v3", "tdmpc2", "lewm")]
+    assert texts == ["470 (440 to 500)", "not run", "n/a"]
+
+
+@pytest.mark.parametrize("seconds, seeds", [(299, ["1", "2", "3"]), (301, ["1"])])
+def test_quick_runs_get_three_seeds_and_none_runs_twice(
+    board, seconds, seeds, tmp_path, monkeypatch
+):
+    started = []
+
+    def run(program, stdout, **_):
+        started.append(program[-2])
+        stdout.write(json.dumps({"return": 7, "cpu_seconds": seconds}).encode())
+        return board.subprocess.CompletedProcess(program, 0)
+
+    monkeypatch.setattr(board.subprocess, "check_output", lambda *_, **__: "abc\n")
+    monkeypatch.setattr(board.subprocess, "run", run)
+    for _ in range(2):
+        board.fill("cartpole", "tdmpc2", tmp_path, tmp_path / "table.csv", every_seed=False)
+    rows = [row for row in board.read(tmp_path / "table.csv") if row["figure"] == "return"]
+    assert started == seeds == [row["seed"] for row in rows]
+    assert {(row["value"], row["commit"]) for row in rows} == {("7", "abc")}
