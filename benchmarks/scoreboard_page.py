@@ -21,6 +21,7 @@ class Column(NamedTuple):
     figure: str
     style: str
     better: str | None = None  # "lower" or "higher", if the picture shows it
+    floor: float = 0  # where its bars start
 
 
 GROUPS = {
@@ -36,7 +37,7 @@ GROUPS = {
         Column("Longest delay", "memory", "delay", ".0f", "higher"),
         Column("Goals reached", "rooms", "planning", ".0%", "higher"),
         Column("CartPole", "cartpole", "return", ".0f", "higher"),
-        Column("Pendulum swing-up", "swing-up", "return", ".0f", "higher"),
+        Column("Pendulum swing-up", "swing-up", "return", ".0f", "higher", floor=-1600),
         Column("Cartpole balance", "balance", "return", ".0f", "higher"),
     ],
     "Cost": [
@@ -99,21 +100,23 @@ def draw(rows, path):
     figure.suptitle("Tiny models with default settings. Lines span the seeds.", size=11)
     for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
         every = [x for model in models for x in values(rows, model, column)] or [1]
-        # Negative returns rise from the worst, so that a longer bar is always a higher figure.
-        left = min(0, 1.15 * min(every))
-        width, colour = (
-            (max(every) - left) or 1,
-            "#0969da" if column.better == "higher" else "#bc4c00",
-        )
+        left, colour = column.floor, "#0969da" if column.better == "higher" else "#bc4c00"
+        width = (max(every) - left) or 1
         for place, model in enumerate(models):
             if not (found := values(rows, model, column)):
                 axes.text(left, place, absence(rows, model, column), va="center", color="gray")
                 continue
             mean = statistics.mean(found)
             axes.barh(place, mean - left, 0.7, left, color=colour, alpha=0.75)
-            axes.plot([min(found), max(found)], [place, place], color="black", linewidth=1)
-            axes.text(max(found) + 0.04 * width, place, format(mean, column.style), va="center")
-        axes.set(xticks=[], xlim=(left, left + 1.5 * width), ylim=(len(models) - 0.5, -0.5))
+            axes.plot(
+                [min(found), max(found)],
+                [place, place],
+                "k|-",
+                linewidth=1,
+                markersize=3 * (len(found) > 1),
+            )
+            axes.text(max(found) + 0.08 * width, place, format(mean, column.style), va="center")
+        axes.set(xticks=[], xlim=(left, left + 1.6 * width), ylim=(len(models) - 0.5, -0.5))
         axes.set_yticks(range(len(models)), models)
         axes.set_title(f"{column.title}\n{column.better} is better", loc="left", size=10)
         axes.tick_params(length=0)
