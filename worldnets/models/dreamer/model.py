@@ -327,11 +327,11 @@ class WorldModel(Model, FastModule, Upgrading):
 
     @property
     def recipe(self) -> Recipe:
-        return recipes.of(self.config, self.obs_space)
+        return recipes.of(self.config)
 
     @property
     def agent_recipe(self) -> AgentRecipe:
-        return recipes.of_agent(self.config, self.obs_space)
+        return recipes.of_agent(self.config)
 
     @property
     def head_arguments(self) -> dict[str, Any]:

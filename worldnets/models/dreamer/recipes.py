@@ -3,7 +3,6 @@
 import dataclasses
 
 from worldnets.models.dreamer.presets import Config
-from worldnets.spaces import Schema
 from worldnets.training.recipe import AgentRecipe, Recipe
 
 _V1 = Recipe(lr=6e-4, eps=1e-7, clip=100, batch_size=50, length=50)
@@ -12,7 +11,7 @@ _V3_2023 = Recipe(lr=1e-4, clip=1000, length=64)
 _V3 = Recipe(optimizer="laprop", lr=4e-5, warmup=1000, length=64)
 
 
-def of(config: Config, obs_space: Schema) -> Recipe:
+def of(config: Config) -> Recipe:
     """That of the paper which `config` follows, or the one for a laptop."""
     if config.tiny:
         return Recipe(optimizer="muon", lr=1.5e-3, warmup=20, batch_size=4, length=12, updates=4000)
@@ -21,12 +20,12 @@ def of(config: Config, obs_space: Schema) -> Recipe:
     return _V1 if config.core == "gru" else _V3
 
 
-def of_agent(config: Config, obs_space: Schema) -> AgentRecipe:
+def of_agent(config: Config) -> AgentRecipe:
     """DreamerV3's, or the one for a laptop."""
     if config.tiny:
         return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100)
     return AgentRecipe(
-        **dataclasses.asdict(dataclasses.replace(of(config, obs_space), schedule="constant")),
+        **dataclasses.asdict(dataclasses.replace(of(config), schedule="constant")),
         steps=1_000_000,
         envs=16,
         train_ratio=32,
