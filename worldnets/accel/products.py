@@ -19,7 +19,7 @@ _PACKED_ROWS = 256
 # Multiplications that repay a call of oneDNN, which first rearranges the right side.
 ONEDNN_WORK = 2**22
 _NARROW = 128
-_SMALL_RESULT, _SHARES = 2**16, 8
+_DEEP, _SMALL_RESULT, _SHARES = 1024, 2**16, 8
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
@@ -148,7 +148,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
 def _native_deep_bmm(a: Tensor, b: Tensor) -> Tensor:
     """`native_bmm` for a long K. A small result gives threads little to share, so they split K."""
     (groups, rows, depth), columns = a.shape, b.shape[2]
-    if groups > 1 or depth % _SHARES or rows * columns > _SMALL_RESULT:
+    if groups > 1 or depth < _DEEP or depth % _SHARES or rows * columns > _SMALL_RESULT:
         return native_bmm(a, b)
     return native_bmm(grouped(a[0], _SHARES), b[0].unflatten(0, (_SHARES, -1))).sum(0, keepdim=True)
 

@@ -22,6 +22,8 @@ from worldnets.states import State, features_of, stack
 from worldnets.training import ReturnNorm, lambda_returns
 from worldnets.training.ranks import is_distributed
 
+_FEW_VALUES = 2**17  # in the features of one imagined step
+
 
 class Dream(NamedTuple):
     """Rollouts of H steps, one from each replayed state. Only `policy` has a graph."""
@@ -199,17 +201,20 @@ class Dreamer(Agent):
     def _dream(self, batch: Batch, starts: Trajectory, draw: Draw) -> tuple[Dream, Tensor]:
         """The rollouts, and the discounted chance `(B, T, H + 1)` to go on from each state."""
         learning, count = torch.is_grad_enabled(), starts.features.shape[1]
+        # For a small job, a second pass over all steps costs less than a graph for each.
+        again = learning and type(self.actor) is Actor and starts.features.numel() < _FEW_VALUES
         policies: list[Policy] = []
         actions: list[object] = []
+        masks: list[object] = []
 
         def choose(state: State) -> object:
             features = features_of(state)
             if policies:
-                mask = self._masks.predict(self.model, features)
+                masks.append(self._masks.predict(self.model, features))
             else:
-                mask = self._masks.read(batch["obs"], count)
-            with torch.set_grad_enabled(learning):  # so that the actor runs only once
-                policies.append(policy := self._policy(features, mask))
+                masks.append(self._masks.read(batch["obs"], count))
+            with torch.set_grad_enabled(learning and not again):
+                policies.append(policy := self._policy(features, masks[-1]))
             is_drawn = draw.get("sample", True)
             actions.append(
                 policy.sample(draw.get("generator"), clip=False) if is_drawn else policy.mode
@@ -224,8 +229,11 @@ class Dreamer(Agent):
                 goes_on = ~_ends(batch)[0][:, -count:] * self.model.learnt_discount
                 first = goes_on if starts.alive is None else starts.alive
                 alive = torch.cat((first[..., None], ahead.alive), -1)
-        dream = Dream(features, stack(actions, 2), stack_policies(policies, 2), ahead.reward)
-        return dream, self._rate * alive
+        if again:
+            policy = self._policy(features[:, :, :-1], None if masks[0] is None else stack(masks, 2))
+        else:
+            policy = stack_policies(policies, 2)
+        return Dream(features, stack(actions, 2), policy, ahead.reward), self._rate * alive
 
     def _replay_value_loss(
         self, batch: Batch, features: Tensor, dreamt: Tensor, slow: Tensor

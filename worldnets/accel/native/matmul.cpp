@@ -31,6 +31,8 @@ struct Target {
   Index stride, add_stride, cols;
 };
 
+INLINE void fetch(const float* x) { __builtin_prefetch(x, 0, 2); }
+
 // Wholly unrolled, so that the sums stay in registers.
 template <int R, int V, class Visit>
 INLINE void each(Visit visit) {
@@ -68,10 +70,11 @@ INLINE void finish(const Vec (&sum)[R][V], const Target to) {
   }
 }
 
-// The tile's part of the next block, of which it fetches `lines` for every LINE steps.
+// What a tile fetches as it goes: `lines` of the next block and one of each row `below` its own,
+// for every LINE steps.
 struct Ahead {
-  const float* data;
-  Index lines;
+  const float *block, *below;
+  Index lines, row;
 };
 
 // Not inlined: inside the caller's loops, its pointers would no longer fit in registers.
@@ -87,10 +90,9 @@ __attribute__((noinline)) void tile(Index rows, Index depth, const float* a, Ind
   each<R, V>([&](int r, int v) INLINED {
     __builtin_prefetch(target.out + r * target.stride + v * LANES, 1);
   });
-  for (; depth > 0; depth -= LINE) {
-    each<R, 1>([&](int r, int) INLINED { __builtin_prefetch(a + (ROWS + r) * a_row, 0, 2); });
-    for (Index i = 0; i < ahead.lines; i++, ahead.data += LINE)
-      __builtin_prefetch(ahead.data, 0, 2);
+  for (; depth > 0; depth -= LINE, ahead.below += LINE) {
+    each<R, 1>([&](int r, int) INLINED { fetch(ahead.below + r * ahead.row); });
+    for (Index i = 0; i < ahead.lines; i++, ahead.block += LINE) fetch(ahead.block);
 #pragma GCC unroll 2
     for (Index k = std::min(depth, LINE); k; k--, a += a_col, b += PANEL)
       each<R, V>([&](int r, int v) INLINED { sum[r][v] += a[r * a_row] * ((const Vec*)b)[v]; });
@@ -173,6 +175,17 @@ void to_panels(const float* b, Index row, Index col, Index depth, Index cols, fl
   }
 }
 
+// Copy a strip of a transposed left side, as `depth` x ROWS.
+INLINE void gather(const float* x, Index rows, Index depth, Index row, Index col, float* strip) {
+  for (Index d = 0; d < depth; d++, x += col, strip += ROWS) {
+    fetch(x + LINE * row);
+    if (row == 1 && rows == ROWS)
+      std::memcpy(strip, x, 4 * ROWS);
+    else
+      for (Index r = 0; r < rows; r++) strip[r] = x[r * row];
+  }
+}
+
 // (batch, k, n) to (batch, panels, k, PANEL).
 void pack(Index threads, Index batch, Index k, Index n, Index panels, Index, float* b,
           Index b_batch, Index b_row, Index b_col, float* out) {
@@ -198,6 +211,8 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
   bool by_rows = packed && m >= 16 * ROWS * threads;
   // A transposed left side would overflow the L1 cache, so its strips are copied.
   bool strided = a_col * std::min(k, 2 * DEPTH) > 8192;
+  // So are rows that lie 4 KiB apart: they share cache sets, from which a panel would evict them.
+  bool aliased = LANES <= 8 && a_col == 1 && a_row % 1024 == 0 && n >= 4 * PANEL && !streaming;
   Index width = streaming ? PANEL : std::min(WIDTH, blocks(n, PANEL) * PANEL);
   Index slice = blocks(k, blocks(k, streaming ? DEPTH / 2 : strided ? DEPTH : BLOCK / width));
   Index height = by_rows ? blocks(m, blocks(m, HEIGHT * threads) * threads) : m;
@@ -207,14 +222,16 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
   while (tasks() < threads && width > PANEL) width = blocks(width, 2 * PANEL) * PANEL;
   Index across = blocks(n, width), down = blocks(m, height), panels = blocks(n, PANEL);
   Index total = tasks(), chunk = blocks(total, (packed ? 1 : 8) * threads);
-  Index lines = packed ? blocks(PANEL, blocks(height, ROWS)) : 0;
+  // Each strip fetches its part of the next block: `lines` if it is packed, or else `share` rows.
+  Index strips = blocks(height, ROWS), lines = packed ? blocks(PANEL, strips) : 0;
+  Index share = !packed && right.col == 1 ? blocks(slice, strips) : 0;
 
 #pragma omp parallel for num_threads(threads) schedule(static, chunk)
   for (Index task = 0; task < total; task++) {
     Index i0 = task / (across * batch) * height, g = task / across % batch;
     Index j0 = task % across * width;
     Index cols = std::min(width, n - j0), i1 = std::min(m, i0 + height);
-    float *block = scratch(BLOCK + DEPTH * ROWS), *strip = block + BLOCK;
+    float *block = scratch(BLOCK + (BLOCK / PANEL + LINE) * ROWS), *strip = block + BLOCK;
     for (Index k0 = 0; k0 < k; k0 += slice) {
       Index depth = std::min(slice, k - k0), step = (packed ? k : depth) * PANEL;
       const float* weights = block;
@@ -234,26 +251,31 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
       for (Index i = i0; i < i1; i += ROWS, next += lines * depth) {
         Index rows = std::min<Index>(ROWS, i1 - i), row = a_row, col = a_col;
         const float* x = left.at(g, i, k0);
-        if (strided) {
-          for (Index d = 0; d < depth; d++)
-            for (Index r = 0; r < rows; r++) strip[d * ROWS + r] = x[r * a_row + d * a_col];
-          x = strip, row = 1, col = ROWS;
-        }
+        if (strided) gather(x, rows, depth, row, col, strip), x = strip, row = 1, col = ROWS;
         bool few = by_rows && col == 1 && Nonzeros::are_few(x, depth);
         if (few && may_skip < 0)
           may_skip = Nonzeros::may_skip(weights, blocks(cols, PANEL), step, depth);
         if (few && may_skip) {
           for (Index r = 0; r < rows; r++, x += row) {
-            for (Index d = 0; d < depth; d += LINE) __builtin_prefetch(x + ROWS * row + d, 0, 2);
+            for (Index d = 0; d < depth; d += LINE) fetch(x + ROWS * row + d);
             Nonzeros nonzeros(x, depth);
             for (Index j = 0; j < cols; j += PANEL)
               nonzeros.tile(x, weights + j / PANEL * step, target(i + r, j));
           }
           continue;
         }
-        for (Index j = 0, panel = 0; j < cols; j += PANEL, panel += step)
-          tile<ROWS, VECTORS>(rows, depth, x, row, col, weights + panel, {next + panel, lines},
-                              target(i, j));
+        if (aliased) {
+          row = depth + LINE;
+          for (Index r = 0; r < rows; r++) std::memcpy(strip + r * row, x + r * a_row, 4 * depth);
+          x = strip;
+        }
+        Index coming = k0 + depth + (i - i0) / ROWS * share;
+        for (Index j = 0, panel = 0; j < cols; j += PANEL, panel += step) {
+          for (Index d = coming; d < std::min(coming + share, k); d++)
+            for (Index c = 0; c < PANEL; c += LINE) fetch(right.at(g, d, j0 + j + c));
+          Ahead ahead{next + panel, left.at(g, i + ROWS, k0), lines, a_row};
+          tile<ROWS, VECTORS>(rows, depth, x, row, col, weights + panel, ahead, target(i, j));
+        }
       }
     }
   }
