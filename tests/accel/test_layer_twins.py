@@ -13,7 +13,7 @@ from tests.accel import twins
 from tests.accel.conftest import Path
 from tests.accel.twins import assert_close, weighted
 from tests.io.tiny import scrambled
-from worldnets.accel import cnn, spectral
+from worldnets.accel import cnn, native, products, search, spectral
 
 assert_twins = functools.partial(twins.assert_twins, ran=["layers"])
 paths = st.sampled_from(["default", "recompute", "native"]).map(Path)
@@ -130,3 +130,49 @@ def test_half_precision_stays_near_float32(path):
     x = torch.randn(5, 4, 4, 4).to(path.device)
     wanted = path(net)(x)
     assert_close(net.bfloat16()(x.bfloat16()).float(), wanted, 0.05)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from([3, 5]), channels, st.integers(1, 13), st.integers(2, 19), st.booleans())
+def test_only_the_winners_of_pooling_pass_gradients_on(kernel, widths, inputs, frames, twice):
+    torch.manual_seed(0)
+    net = scrambled(wn.CNN(inputs, widths, wn.PooledConv2d, {"kernel_size": kernel}))
+
+    def job(net):
+        x = torch.randn(frames, inputs, 8, 12, requires_grad=frames % 2 == 0 or twice)
+        loss = weighted(net(x))
+        if twice:
+            loss = loss + weighted(*torch.autograd.grad(loss, x, create_graph=True))
+        loss.backward()
+        return loss, x.grad
+
+    with pytest.MonkeyPatch.context() as patch:
+        launched, call = [], native.call
+        patch.setattr(native, "call", lambda name, *x: launched.append(name) or call(name, *x))
+        patch.setattr(spectral, "pays", lambda *args: False)
+        assert_twins(net, Path("native"), job, 2e-4)
+    assert launched.count("pooled_conv_backward") >= len(widths)
+
+
+def test_lewms_search_packs_each_weight_once_and_never_keeps_it(monkeypatch):
+    model = wn.create_model("lewm", wn.spaces.Vector(5), wn.spaces.Vector(2, low=-1, high=1))
+    model, packed, pack = scrambled(model).eval(), [], search.pack
+    monkeypatch.setattr(search, "LEAST_WORK", 0)
+    monkeypatch.setattr(search, "pack", lambda x: packed.append(x.data_ptr()) or pack(x))
+
+    @torch.no_grad()
+    def job(model):
+        state, results = model.step(torch.randn(5), torch.zeros(2), True), []
+        planner = wn.CEM(model, horizon=5, candidates=70, elites=7, iterations=2)
+        for _ in range(2):
+            results += [planner(state, goal=torch.randn(5))]
+            model.predictor.blocks[0].block.attention.qkv.weight.data.neg_()
+        return results
+
+    assert_twins(model, Path("native"), job, ran=["searching"])
+    assert {packed.count(pointer) for pointer in packed} == {2}
+
+
+def test_the_native_product_on_rows_that_share_cache_sets():
+    a, b = torch.randn(1, 100, 2048), torch.randn(1, 2048, 70)
+    assert_close(products.native_bmm(a, b), a @ b, 1e-5)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import worldnets as wn
 from tests import official
+from tests.accel import twins
 from tests.accel.conftest import path  # noqa: F401
 from tests.accel.twins import running
 from tests.observations.samples import random_batch, scramble, small
@@ -85,16 +86,24 @@ def test_it_trains_every_weight_and_acts():
     assert action["move"].abs().max() <= 2 and state.features.shape == (2, agent.model.feature_dim)
 
 
-def test_the_actor_and_the_critic_see_each_imagined_state_once():
-    agent, rows = make_agent(), {"actor": 0, "critic": 0}
+@pytest.mark.parametrize("mask", [None, "legal"])
+def test_only_a_small_actor_runs_twice_and_it_learns_the_same(mask, monkeypatch):
+    agent, rows = make_agent(obs={"legal": Discrete(2, shape=(3,), dtype=bool)}, mask=mask), {}
     for name, part in ("actor", agent.actor), ("critic", agent.critic.value):
 
         def count(_, inputs, name=name):
-            rows[name] += inputs[0][..., 0].numel()
+            rows[name] = rows.get(name, 0) + inputs[0][..., 0].numel()
 
         part.register_forward_pre_hook(count)
-    agent(random_batch(agent.model, 2, 5))
-    assert rows == {"actor": 10 * 3, "critic": 10 * 4 + 10}  # the critic sees the replay too
+    batch, results = random_batch(agent.eval().model, 2, 5), []
+    for few, passes in (0, 1), (10**6, 2):
+        monkeypatch.setattr("worldnets.agents.dreamer._FEW_VALUES", few)
+        rows.clear()
+        out = agent(batch, generator=torch.Generator().manual_seed(0))
+        results.append((out.losses, torch.autograd.grad(out.loss, [*agent.actor.parameters()])))
+        assert rows == {"actor": passes * 10 * 3, "critic": 10 * 4 + 10}  # with the replay's
+    twins.assert_close(*results)
+    assert all(x.any() for x in results[0][1])
 
 
 @pytest.mark.parametrize("preset, heads", [("v3_2023", {}), ("v3", {"continuation": False})])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from worldnets import _private
 from worldnets.accel import native
-from worldnets.accel.backward import Context, needs_plain
+from worldnets.accel.backward import Context, needs_plain, plain_gradients
 
 
 class _ShapeContext(Context, Protocol):
@@ -32,14 +32,24 @@ class _Pool(torch.autograd.Function):
         return _private.max_pool_backward(grad, like, *ctx.saved_tensors)
 
 
+def _windows(x: Tensor) -> Tensor:
+    """`(N, H, W, C)` as `(N, H / 2, 2, W / 2, 2, C)`."""
+    return x.view(len(x), -1, 2, x.shape[2] // 2, 2, x.shape[3])
+
+
+def _winners(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest value of each window, and which corner holds it."""
+    batch, height, width, channels = x.shape
+    y = x.new_empty(batch, height // 2, width // 2, channels)
+    corner = torch.empty_like(y, dtype=torch.uint8)
+    native.call("pool", *(t.flatten(0, 1) for t in (_windows(x.contiguous()), y, corner)))
+    return y, corner
+
+
 class _NativePool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor) -> Tensor:
-        batch, height, width, channels = x.shape
-        y = x.new_empty(batch, height // 2, width // 2, channels)
-        corner = torch.empty_like(y, dtype=torch.uint8)
-        windows = x.contiguous().view(-1, 2, width // 2, 2, channels)
-        native.call("pool", windows, y.flatten(0, 1), corner.flatten(0, 1))
+        y, corner = _winners(x)
         ctx.save_for_backward(corner)
         return y
 
@@ -53,9 +63,38 @@ class _NativePool(torch.autograd.Function):
             won = corner[:, :, None, :, None] == corners
             return torch.where(won, grad[:, :, None, :, None], 0).reshape(shape)
         to_x = grad.new_empty(shape)
-        windows = to_x.view(-1, 2, cols, 2, channels)
-        native.call("pool_backward", grad.contiguous().flatten(0, 1), corner.flatten(0, 1), windows)
+        arrays = grad.contiguous(), corner, _windows(to_x)
+        native.call("pool_backward", *(t.flatten(0, 1) for t in arrays))
         return to_x
+
+
+def _convolve(x: Tensor, weight: Tensor) -> Tensor:
+    return F.conv2d(x.permute(0, 3, 1, 2), weight, padding=weight.shape[3] // 2).permute(0, 2, 3, 1)
+
+
+class PooledConv(torch.autograd.Function):
+    """A "same" convolution of 3x3 or 5x5 and then pooling, on float32 frames with even sides."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
+        y, corner = _winners(_convolve(x, weight))
+        ctx.save_for_backward(x, weight, corner)
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, corner), needed = ctx.saved_tensors, ctx.needs_input_grad
+        if needs_plain(grad):
+
+            def plain(x: Tensor, weight: Tensor) -> Tensor:
+                return max_pool(_convolve(x, weight), False)
+
+            return (*plain_gradients(plain, (x, weight), needed, grad),)
+        taps, to_x = weight.permute(0, 2, 3, 1).contiguous(), torch.empty_like(x)
+        sums = taps.new_empty(min(len(x), 4 * torch.get_num_threads()), *taps.shape)
+        arrays = _windows(x), taps, grad.contiguous(), corner, _windows(to_x) if needed[0] else None
+        native.call("pooled_conv_backward", *arrays, sums)
+        return to_x if needed[0] else None, sums.sum(0).permute(0, 3, 1, 2)
 
 
 def max_pool(x: Tensor, natively: bool) -> Tensor:

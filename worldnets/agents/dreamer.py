@@ -230,7 +230,9 @@ class Dreamer(Agent):
                 first = goes_on if starts.alive is None else starts.alive
                 alive = torch.cat((first[..., None], ahead.alive), -1)
         if again:
-            policy = self._policy(features[:, :, :-1], None if masks[0] is None else stack(masks, 2))
+            policy = self._policy(
+                features[:, :, :-1], None if masks[0] is None else stack(masks, 2)
+            )
         else:
             policy = stack_policies(policies, 2)
         return Dream(features, stack(actions, 2), policy, ahead.reward), self._rate * alive

@@ -40,6 +40,7 @@ _SIGNATURES = {
     "move": "mn+ mn+",
     "pool": "m2c2n~ mcn~ mcn#",
     "pool_backward": "mcn~ mcn# m2c2n~",
+    "pooled_conv_backward": "mr2c2i okki mrco mrco# mr2c2i? tokki",
 }
 _DTYPES = {"~": None, "!": torch.bool, "#": torch.uint8, "%": torch.int64}
 

@@ -1,22 +1,12 @@
 // A float32 matrix product for any strides, whose right side can be packed once and reused.
-// It uses the compiler's portable vector type, so -march=native decides the instructions.
 #include "scalar.h"
 
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16, VECTORS = 4;
-#elif defined(__AVX__)
-constexpr int LANES = 8, VECTORS = 2;
-#else
-constexpr int LANES = 4, VECTORS = 2;
-#endif
-constexpr int ROWS = 6, PANEL = VECTORS * LANES;  // a tile of sums fills the vector registers
-constexpr Index LINE = 16;                        // floats in a cache line
+constexpr int ROWS = 6, VECTORS = LANES == 16 ? 4 : 2;
+constexpr int PANEL = VECTORS * LANES;  // a tile of sums fills the vector registers
 // A block of the right side fits in the L2 cache, beside the next one and HEIGHT rows of sums.
 constexpr Index DEPTH = 256, WIDTH = 16 * LANES, BLOCK = DEPTH * WIDTH, HEIGHT = 264;
-
-typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 struct Matrix {
   float* data;
@@ -33,21 +23,14 @@ struct Target {
 
 INLINE void fetch(const float* x) { __builtin_prefetch(x, 0, 2); }
 
-// Wholly unrolled, so that the sums stay in registers.
-template <int R, int V, class Visit>
-INLINE void each(Visit visit) {
-#pragma GCC unroll 8
-  for (int r = 0; r < R; r++)
-#pragma GCC unroll 8
-    for (int v = 0; v < V; v++) visit(r, v);
-}
-
-// The columns from `first` on, which fill less than a vector.
-__attribute__((noinline)) void finish_edge(const float* sums, int rows, Index first, Target to) {
-  for (int r = 0; r < rows; r++, sums += LANES)
-    for (Index j = first; j < to.cols; j++)
-      to.out[r * to.stride + j] = sums[j - first] + (to.add ? to.add[r * to.add_stride + j] : 0) +
-                                  (to.bias ? to.bias[j] : 0);
+// The columns from `first` on, which fill less than a vector. As one loop, this would compile to
+// masked loads from null, which are very slow.
+__attribute__((noinline)) void finish_edge(float* sums, int rows, Index first, Target to) {
+  for (int r = 0; r < rows; r++, sums += LANES) {
+    for (const float* extra : {to.add ? to.add + r * to.add_stride : nullptr, to.bias})
+      for (Index j = first; extra && j < to.cols; j++) sums[j - first] += extra[j];
+    std::copy_n(sums, to.cols - first, to.out + r * to.stride + first);
+  }
 }
 
 // `to` is a copy, which the stores cannot alias.

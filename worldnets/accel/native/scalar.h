@@ -14,6 +14,26 @@ using Index = int64_t;
 #define INLINED __attribute__((always_inline))  // for lambdas
 #define INLINE inline INLINED
 
+// The compiler's portable vector type: -march=native decides the instructions.
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+constexpr Index LINE = 16;  // floats in a cache line
+typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// Wholly unrolled, so that the sums stay in registers.
+template <int R, int V, class Visit>
+INLINE void each(Visit visit) {
+#pragma GCC unroll 8
+  for (int r = 0; r < R; r++)
+#pragma GCC unroll 8
+    for (int v = 0; v < V; v++) visit(r, v);
+}
+
 template <class To, class From>
 INLINE To same_bits(From from) {
   To to;

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
 from worldnets._tensors import is_on_host
+from worldnets._twins import has_twin
 from worldnets.functional import upcast
 from worldnets.layers.base import FastModule, evaluating
 from worldnets.model import Draw, Output, Trajectory
@@ -95,9 +96,11 @@ class LeWM(JEPA, FastModule):
         state, codes = fold((state, self.encode_actions(plans)), lead)
         past = state.embeddings[:, oldest:], self._scaled(state.codes[:, oldest + 1 :])
         with evaluating(self.predictor):
-            return Trajectory(
-                unfold(roll_out(self.predictor, *past, self._scaled(codes)), lead), None
-            )
+            return Trajectory(unfold(self._roll_out(*past, self._scaled(codes)), lead), None)
+
+    @has_twin
+    def _roll_out(self, embeddings: Tensor, codes: Tensor, plans: Tensor) -> Tensor:
+        return roll_out(self.predictor, embeddings, codes, plans)
 
     def forward(
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
