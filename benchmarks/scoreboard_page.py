@@ -23,6 +23,9 @@ class Column(NamedTuple):
     better: str | None = None  # "lower" or "higher", if the picture shows it
     floor: float = 0  # where its bars start
 
+    def applies(self, model):
+        return applies("goals" if self.figure == "planning" else self.task, model)
+
 
 GROUPS = {
     "Prediction": [
@@ -50,7 +53,8 @@ GROUPS = {
 
 
 def applies(task, model):
-    if task in ("pendulum", "pusht", "rooms", "cost"):
+    """The older Dreamers only predict, and "goals" are a part of the task "rooms"."""
+    if task in ("pendulum", "pusht", "rooms", "cost") or (task == "goals" and model not in OLDER):
         return True
     return model not in OLDER | NO_REWARDS and (task, model) != ("memory", "tdmpc2")
 
@@ -68,7 +72,7 @@ def values(rows, model, column):
 def absence(rows, model, column):
     """Why a cell has no figure."""
     has_run = values(rows, model, column._replace(figure="cpu_seconds"))
-    return "n/a" if has_run or not applies(column.task, model) else "not run"
+    return "n/a" if has_run or not column.applies(model) else "not run"
 
 
 def text(rows, model, column):
@@ -85,7 +89,7 @@ def markdown(rows):
         lines += ["", f"| {group} | {' | '.join(x.title for x in columns)} |"]
         lines += ["|---" * (1 + len(columns)) + "|"]
         for model in wn.list_models():
-            if any(applies(x.task, model) for x in columns):
+            if any(x.applies(model) for x in columns):
                 lines += [f"| `{model}` | {' | '.join(text(rows, model, x) for x in columns)} |"]
     hours = sum(float(row["value"]) for row in rows if row["figure"] == "cpu_seconds") / 3600
     cpus = " and ".join(sorted({row["cpu"] for row in rows}))

@@ -12,6 +12,7 @@ from pathlib import Path
 import families
 import numpy as np
 import torch
+from scoreboard_page import applies
 
 from worldnets.evaluation.goals import random_actions
 from worldnets.run import cli
@@ -66,6 +67,8 @@ def predict(data, frames, flags, model, seed, folder):
 
 def rooms(model, seed, folder):
     figures = predict("rooms.npz", "obs", [], model, seed, folder)
+    if not applies("goals", model):
+        return figures
     two_rooms.reach(folder, 50, seed)
     return figures | json.loads((folder / "goals.json").read_text())
 

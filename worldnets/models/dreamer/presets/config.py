@@ -144,7 +144,10 @@ class Config(Fields):
         if self.objective == "reconstruction":
             return {}
         kind = RedundancyReduction if self.objective == "redundancy" else InfoNCE
-        return {self.objective: kind(self.feature_dim, embed_dim)}
+        objective = kind(self.feature_dim, embed_dim)
+        if self.tiny and kind is RedundancyReduction:
+            objective.loss_weight *= 30  # it is a sum over an embedding, and a tiny one is narrow
+        return {self.objective: objective}
 
     def build_reward(self) -> ScalarHead:
         """The reward head, on `(*B, feature_dim)`."""
