@@ -483,3 +483,20 @@ def test_a_temperature_that_cannot_rank_is_refused(temperature):
 def test_bad_calls_are_explained(kind, arguments, message):
     with pytest.raises(ValueError, match=message):
         kind(known(push, FORCE), cost=cart_cost, **QUICK)(at(STARTS), *arguments)
+
+
+def test_a_bonus_sees_each_action_with_the_features_before_it(kind):
+    model, seen = wn.create_model("tdmpc2", OBS, Discrete(3)), []
+
+    def bonus(features, actions):
+        seen.append((features, actions))
+        return 10.0 * (actions == 2)
+
+    state = model.step(STARTS, torch.zeros(4, dtype=torch.int64), [True] * 4)
+    action, _ = kind(model, **QUICK, bonus=bonus)(state, sample=False)
+    assert action.tolist() == [2] * 4
+    features, actions = seen[0]
+    assert_close(features[:, 5, 0], state.features)
+    assert_close(features[:, 5, 1:], model.imagine(state, actions[:, 5, :-1]).features)
+    with pytest.raises(ValueError, match="takes no `bonus`"):
+        kind(model, **QUICK, bonus=bonus, published=True)(state, goal=STARTS)

@@ -47,6 +47,8 @@ class Planner:
     iterations: int
     cost: Callable[[State, Any], Tensor] | None = None
     """In place of the reward head: states and raw actions `(*B, N, H, ...)` to `(*B, N, H)`."""
+    bonus: Callable[[Tensor, Any], Tensor] | None = None
+    """Added to each step's reward: from the features before it, and its raw action."""
     critic: Head | Callable[[Tensor], Tensor] | None = None
     """Adds the value of each plan's last state: a `Critic`, or a function of its features."""
     actor: Head | Callable[[Tensor], object] | None = None
@@ -217,6 +219,8 @@ class Planner:
         """The goal, encoded once, with axes for the candidates and the steps."""
         if self.cost is not None:
             raise ValueError("The planner has a `cost`, so it takes no `goal`; leave one out.")
+        if self.bonus is not None and self.published:
+            raise ValueError("A published search to a goal takes no `bonus`; leave one out.")
         space = self.model.obs_space
         leaves, found = space.tensors(goal, partial=True)
         if found:
@@ -242,6 +246,10 @@ class Planner:
             raise ValueError("The model predicts no rewards, so plan with a `goal` or a `cost`.")
         else:
             rewards = upcast(ahead.reward)
+        if self.bonus is not None:
+            start = features_of(state)[..., None, None, :].expand_as(ahead.features[..., :1, :])
+            bonus = self.bonus(torch.cat((start, ahead.features[..., :-1, :]), -2), actions)
+            rewards = rewards + _checked(bonus, tuple(rewards.shape), "bonus", "step")
         # A cost goes on after an episode's end, or ending it would look attractive.
         alive = ahead.alive if by_reward else None
         if self.hard_ends and alive is not None:

@@ -120,3 +120,11 @@ def test_a_random_shift_is_a_crop_of_the_padded_image():
 def test_other_models_are_refused():
     with pytest.raises(ValueError, match="wn.Dreamer"):
         wn.TDMPC2(wn.create_model("dreamer_v3", Vector(3), MIXED))
+
+
+@pytest.mark.parametrize("favourite", [0, 2])
+def test_between_choices_of_equal_value_the_search_follows_the_prior(favourite):
+    agent = wn.TDMPC2(wn.create_model("tdmpc2", Vector(3), Discrete(3), continuation=False)).eval()
+    agent.policy.mlp.model[-1].bias.data[favourite] = 0.5
+    action, _ = agent.act(torch.randn(20, 3), torch.zeros(20).long(), [True] * 20, sample=False)
+    assert action.tolist() == [favourite] * 20

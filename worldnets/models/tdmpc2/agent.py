@@ -22,6 +22,8 @@ from worldnets.training import Adam, Recipe, polyak_update
 from worldnets.training.joined import joined
 from worldnets.training.normalizers import percentile
 
+_LOYALTY = 3e-3  # what a nat of the prior is worth to the search, in spreads of Q
+
 
 class PlanningState(NamedTuple):
     """The model's features, and the plan `(*B, horizon, A)` that warms up the next search."""
@@ -190,9 +192,15 @@ class TDMPC2(Agent):
             proposals=config.proposals,
             actor=lambda z: decode_actions(model.action_space, self._draw(z, draw).codes),
             critic=lambda z: self._pair(self.q, z, self._draw(z, draw).codes, draw).mean(0),
+            bonus=self._loyalty if self.policy.choices else None,
             hard_ends=True,
             published=self.authors_planner,
         )
+
+    def _loyalty(self, features: Tensor, actions: object) -> Tensor:
+        """Where choices are worth nearly the same, the prior decides, and not the model's errors."""
+        log_probs = self._draw(features, Draw(sample=False)).log_probs
+        return _LOYALTY * self.scale * (log_probs * self.model.encode_actions(actions)).sum(-1)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
