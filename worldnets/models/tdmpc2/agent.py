@@ -198,7 +198,7 @@ class TDMPC2(Agent):
         )
 
     def _loyalty(self, features: Tensor, actions: object) -> Tensor:
-        """Where choices are worth nearly the same, the prior decides, and not the model's errors."""
+        """Where choices are worth nearly the same, the prior decides, not model errors."""
         log_probs = self._draw(features, Draw(sample=False)).log_probs
         return _LOYALTY * self.scale * (log_probs * self.model.encode_actions(actions)).sum(-1)
 
