@@ -291,3 +291,13 @@ def test_an_update_compiles_whole_and_only_once():
         counts.append(len(graphs))
     assert counts[1] == counts[3]  # the first step also makes the optimiser's state
     assert_close(agent.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "actions", "weight"),
+    [("tiny", Discrete(3), 1e-2), ("tiny", ACTIONS, 3e-4), ("1m", Discrete(3), 3e-4)],
+)
+def test_only_a_tiny_agent_with_choices_departs_from_the_papers_entropy(size, actions, weight):
+    model = wn.create_model("dreamer_v3", Vector(2), actions, size)
+    assert wn.Dreamer(model).entropy_weight == weight
+    assert wn.Dreamer(model, entropy_weight=0.0).entropy_weight == 0

@@ -16,6 +16,8 @@ from worldnets.distributions import Bernoulli, Regression, TwoHot
 from worldnets.distributions.policy import Policy, stack_policies
 from worldnets.layers.base import as_size
 from worldnets.model import Draw, Model, Output, Trajectory
+from worldnets.observations.actions import action_specs
+from worldnets.spaces import Discrete
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor
 from worldnets.states import State, features_of, stack
@@ -48,7 +50,8 @@ class Dreamer(Agent):
         actor, critic: By default, ones that suit the model.
         horizon: The steps of each rollout.
         lam: Of the lambda returns.
-        entropy_weight: Of the policy's entropy in the actor's gain.
+        entropy_weight: Of the policy's entropy in the actor's gain. By default the paper's 3e-4, or
+            0.01 for discrete actions at a tiny model's high rate.
         replay_value_weight: Of the critic's loss on replayed rewards.
         mask: The observation key that marks the allowed choices, or such keys by action key. In
             imagination the decoder predicts them.
@@ -77,7 +80,7 @@ class Dreamer(Agent):
         *,
         horizon: int = 15,
         lam: float = 0.95,
-        entropy_weight: float = 3e-4,
+        entropy_weight: float | None = None,
         replay_value_weight: float = 0.3,
         mask: str | Mapping[str, str] | None = None,
         pool: object = None,
@@ -92,7 +95,8 @@ class Dreamer(Agent):
         self.actor, self.critic = actor, critic
         self.return_norm = ReturnNorm(device=model.placement[0])
         self.horizon, self.lam, self.pool = as_size(horizon, "horizon"), lam, pool
-        self.entropy_weight, self.replay_value_weight = entropy_weight, replay_value_weight
+        self.entropy_weight = _entropy_weight(model) if entropy_weight is None else entropy_weight
+        self.replay_value_weight = replay_value_weight
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
         self._stored_names = list(self.stored_specs)
 
@@ -266,6 +270,12 @@ class Dreamer(Agent):
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, 2),)
+
+
+def _entropy_weight(model: Model) -> float:
+    """At a high rate, logits saturate before the model knows anything, and then stop learning."""
+    only_choices = all(isinstance(x, Discrete) for x in action_specs(model.action_space).values())
+    return 1e-2 if only_choices and model.agent_recipe.lr >= 1e-3 else 3e-4
 
 
 def _critic_loss(

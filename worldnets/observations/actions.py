@@ -39,6 +39,11 @@ def action_specs(schema: Schema) -> dict[str, Vector | Discrete]:
     return {key: spec for key, spec in schema.leaves.items() if not isinstance(spec, Image)}
 
 
+def has_choices(space: Schema) -> bool:
+    """Whether any part of the action is discrete."""
+    return any(isinstance(spec, Discrete) for spec in action_specs(space).values())
+
+
 def action_width(schema: Schema) -> int:
     """The width of the code."""
     return sum(spec.width for spec in action_specs(schema).values())

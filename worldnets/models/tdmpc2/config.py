@@ -87,8 +87,11 @@ def recipe(config: Config) -> Recipe:
     return Recipe(lr=lr, clip=20, batch_size=batch_size, length=config.horizon + 1, updates=3000)
 
 
-def agent_recipe(config: Config) -> AgentRecipe:
-    """One update for each decision, random ones included."""
+def agent_recipe(config: Config, has_choices: bool) -> AgentRecipe:
+    """One update for each decision, random ones included.
+
+    The authors' rate is constant. Noise in Q flips whole choices, so with those it decays.
+    """
     base = recipe(config)
     return AgentRecipe(
         agent="TDMPC2",
@@ -97,7 +100,7 @@ def agent_recipe(config: Config) -> AgentRecipe:
         envs=4 if config.tiny else 1,
         train_ratio=base.batch_size * base.length,
         random_steps=1000 if config.tiny else max(1000, 5 * config.episode_length),
-        schedule="constant",
+        schedule="decay" if has_choices else "constant",
         capacity=1_000_000,
         frame_stack=3,
     )

@@ -13,6 +13,7 @@ from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.tdmpc2.config import SIZES, Config, agent_recipe, recipe
 from worldnets.models.tdmpc2.networks import Encoder, head, initialize, to_latent
 from worldnets.models.tdmpc2.tasks import Tasks
+from worldnets.observations.actions import has_choices
 from worldnets.settings import by_size
 from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
@@ -212,7 +213,7 @@ class TDMPC2Model(Model, Binned):
 
     @property
     def agent_recipe(self) -> AgentRecipe:
-        return agent_recipe(self.config)
+        return agent_recipe(self.config, has_choices(self.action_space))
 
     def _ending(self, features: Tensor) -> Bernoulli:
         return Bernoulli(self.get_submodule("termination")(self.split(features)[0])[..., 0])
