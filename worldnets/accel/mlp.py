@@ -56,9 +56,10 @@ def _plan(mlp: MLP, x: Tensor) -> Plan[Tensor]:
     rows = x.numel() // x.shape[-1]
     if rows < MANY_ROWS:
         raise Unfit(f"torch is as fast on fewer than {MANY_ROWS} rows")
-    layers = _read(mlp, x.shape[-1])
-    if x.is_cpu and rows * sum(layer.weight.numel() for layer in layers) < LEAST_WORK:
+    linears = (part for part in mlp.model.children() if isinstance(part, nn.Linear))
+    if x.is_cpu and rows * sum(m.in_features * m.out_features for m in linears) < LEAST_WORK:
         raise Unfit("torch is as fast on so small a job")
+    layers = _read(mlp, x.shape[-1])
     engine = gate.choose_engine(mlp, x, (w for layer in layers for w in present(*layer[1:])), rows)
     if engine.path == "compiled":
         require_compilable(mlp)

@@ -10,6 +10,7 @@ import worldnets as wn
 from tests.replay.rows import assert_same, contents
 from worldnets import _tree
 from worldnets.replay import EpisodeFolder, SequenceReplay
+from worldnets.run import cli
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:worldnets", "error::UserWarning:tests")
 
@@ -47,6 +48,9 @@ def test_minaris_own_collector_gives_the_recorders_rows(name, tmp_path, monkeypa
         )
         assert_same(contents(replay), wanted)
     assert len(EpisodeFolder(dataset.filter_episodes(lambda episode: episode.id > 3))) == 2
+    flags = ["--updates", "2", "--length", "6", "--context", "2", "--horizon", "3"]
+    assert cli.run(["fit", str(data.parent), *flags, "--logdir", str(tmp_path / "run")]) == 0
+    assert wn.load(tmp_path / "run").action_space == recorded.action_space
 
     metadata = json.loads((data / "metadata.json").read_text())
     (data / "main_data.hdf5").write_bytes((data / "main_data.hdf5").read_bytes()[:999])
