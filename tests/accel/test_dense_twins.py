@@ -10,8 +10,9 @@ from torch import nn
 
 import worldnets as wn
 from tests.accel.conftest import Path
-from tests.accel.twins import assert_close, assert_twins, weighted
+from tests.accel.twins import assert_close, assert_twins, batch_for, weighted, world_model
 from tests.io.tiny import scrambled
+from worldnets import _private
 from worldnets.accel import native
 from worldnets.distributions import TwoHot, merge, split
 
@@ -46,6 +47,29 @@ def test_the_mean_and_the_loss(output, bins):
     assert wanted <= kernels_of(
         lambda: assert_twins(head(output, bins), NATIVE, job, 3e-4, ran=["layers", "two-hot"])
     )
+
+
+def test_under_autocast_the_stack_and_the_tape_multiply_in_bfloat16(monkeypatch):
+    if not native.multiplies_bfloat16():
+        pytest.skip("needs AVX-512's bfloat16 instructions")
+    monkeypatch.setattr(_private, "_cpu_name", lambda: "AMD")
+    roundings, bind = set(), native.calls.bind
+
+    def noting(name, *arrays, options=()):
+        roundings.update(options * (name in ("pack", "matmul", "matmul_packed")))
+        return bind(name, *arrays, options=options)
+
+    for module in native, native.calls:
+        monkeypatch.setattr(module, "bind", noting)
+
+    def job(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = model(batch_for(model, 8, 8))
+        return out.loss, out.states.deter, wn.training.flat_grad(out.loss, model)
+
+    model = world_model(obs_space={"joints": wn.spaces.Vector(5)}, latent="gaussian")
+    assert_twins(model, NATIVE, job, 0.05, ran=["filtering", "layers"])
+    assert roundings == {True}
 
 
 def test_a_fresh_head_predicts_exactly_zero():

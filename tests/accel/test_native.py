@@ -56,6 +56,22 @@ def test_the_product_equals_torchs(groups, m, k, n, flip_a, flip_b):
     torch.testing.assert_close(products.bmm(a, b, True), a @ b, atol=2e-4, rtol=1e-4)
 
 
+def as_read(x, rounds=True):
+    """What the product makes of a side. A CPU without the instructions does not round."""
+    return x.bfloat16().float() if rounds and native.multiplies_bfloat16() else x
+
+
+@given(st.integers(1, 2), sides, sides, sides, st.integers(0, 2), st.integers(0, 2))
+def test_the_rounding_product_equals_torchs_on_rounded_sides(groups, m, k, n, layout_a, layout_b):
+    def side(rows, cols, layout):
+        x = torch.randn(groups, rows, 2 * cols)[..., ::2]
+        return (x, x.contiguous(), x.mT.contiguous().mT)[layout]
+
+    a, b, bias = side(m, k, layout_a), side(k, n, layout_b), torch.randn(groups, n)
+    wanted = as_read(a) @ as_read(b) + bias[:, None]
+    torch.testing.assert_close(products.native_bmm(a, b, bias, True), wanted, atol=2e-4, rtol=1e-4)
+
+
 @given(st.integers(1, 2), sides, sides, sides, st.booleans(), st.sampled_from(["AMD", "Intel"]))
 def test_a_weights_gradient_equals_autograds(groups, rows, k, n, flip, cpu):
     x, grad = torch.randn(rows, groups * k), torch.randn(rows, groups * n)
@@ -140,26 +156,29 @@ def test_private_operators_have_fallbacks(monkeypatch):
     torch.testing.assert_close(_private.max_pool_backward(y, x, indices), wanted)
 
 
-@given(st.sampled_from([1, 4, 16, 32]), sides, st.floats(0, 1))
-def test_the_product_skips_the_zeros_of_one_hot_rows(classes, n, dense_share):
+@given(st.sampled_from([1, 4, 16, 32]), sides, st.floats(0, 1), st.booleans())
+def test_the_product_skips_the_zeros_of_one_hot_rows(classes, n, dense_share, rounds):
     codes = torch.eye(classes)[torch.randint(classes, (1, 700, 512 // classes))].flatten(2)
     codes = torch.where(torch.rand(1, 700, 1) < dense_share, torch.randn_like(codes), 3 * codes)
     a = torch.cat((torch.randn(1, 700, 512), codes), 2)
     a[0, 6, -1] = torch.nan
     b, bias = torch.randn(1, n, 1024).mT, torch.randn(1, n)
-    wanted, found = a @ b + bias, products.native_bmm(a, b, bias)
+    wanted = as_read(a, rounds) @ as_read(b, rounds) + bias
+    found = products.native_bmm(a, b, bias, rounds)
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", [(8, 0), (511, 299)])
-def test_a_bad_weight_that_only_meets_zeros_spoils_its_column(bad, place):
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_bad_weight_that_only_meets_zeros_spoils_its_column(bad, place, rounds):
     rows = 100 * torch.get_num_threads() + 300
     codes, weight = torch.eye(512)[torch.arange(rows) % 8][None], torch.randn(1, 300, 512).mT
     weight[0][place] = bad
-    wanted = weight[:, torch.arange(rows) % 8]
+    wanted = as_read(weight, rounds)[:, torch.arange(rows) % 8]
     wanted[..., place[1]] = torch.nan
-    torch.testing.assert_close(products.native_bmm(codes, weight), wanted, equal_nan=True)
+    found = products.native_bmm(codes, weight, rounds=rounds)
+    torch.testing.assert_close(found, wanted, equal_nan=True)
 
 
 def test_a_compilers_path_keeps_its_backslashes(monkeypatch):

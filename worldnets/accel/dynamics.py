@@ -75,7 +75,7 @@ def _trace(
         : 3 if observed else 2
     ]
     program = assemble([deter.node, stoch.node, action.node], outputs, steps)
-    return program, params.shape[1:]
+    return program._replace(rounds=engine.rounds), params.shape[1:]
 
 
 def _executor(

@@ -134,8 +134,9 @@ class Engine(NamedTuple):
 
     path: str  # "default" for torch's operators, "native" or "compiled"
     reason: str
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of torch's products
     output_dtype: torch.dtype  # what the plain path's layers would return
+    rounds: bool = False  # whether the native product reads its float32 sides as bfloat16
 
     @property
     def native(self) -> bool:
@@ -143,7 +144,7 @@ class Engine(NamedTuple):
 
     @property
     def native_products(self) -> bool:
-        return self.native and self.dtype == torch.float32
+        return self.native and (self.rounds or self.dtype == torch.float32)
 
 
 def choose_engine(owner: FastModule, x: Tensor, weights: Iterable[Tensor], rows: int) -> Engine:
@@ -170,7 +171,11 @@ def choose_engine(owner: FastModule, x: Tensor, weights: Iterable[Tensor], rows:
         )
     if native.library() is None:
         return Engine("default", "there is no C++ compiler", dtype, output_dtype)
-    return Engine("native", f"{dtype} products" * autocast, dtype, output_dtype)
+    # Intel's CPUs are fast in bfloat16 only with AMX, which oneDNN uses and our kernel does not.
+    rounds = output_dtype == torch.bfloat16 and _private.has_onednn_on_amd()
+    rounds = rounds and native.multiplies_bfloat16()
+    reason = f"{output_dtype if rounds else dtype} products" * autocast
+    return Engine("native", reason, dtype, output_dtype, rounds)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:

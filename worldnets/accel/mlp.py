@@ -37,7 +37,7 @@ def _run(layers: list[Layer], x: Tensor, engine: Engine) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     with gate.without_autocast(x):
         if engine.native_products and all(layer.tail.unfused is None for layer in layers):
-            rows = stack.run(layers, rows.float())
+            rows = stack.run(layers, rows.float(), engine.rounds)
         else:
             for tail, weight, bias, *affine in layers:
                 # A native norm adds the bias as it goes. Otherwise the product does, in place.
@@ -71,7 +71,7 @@ def _plan_ensemble(mlp: EnsembleMLP, x: Tensor, view: Callable[[Tensor], Tensor]
     """Each layer is one batched product, and then a native norm and activation for each member."""
     gate.require_eager(x)
     engine = gate.choose_engine(mlp, x, mlp.parameters(), x.shape[1])
-    if not engine.native_products or x.shape[1] < MANY_ROWS:
+    if not engine.native or engine.dtype != torch.float32 or x.shape[1] < MANY_ROWS:
         raise Unfit(f"only the native kernels have a twin, in float32 and from {MANY_ROWS} rows on")
     kinds, layers = [gate.stock_class(layer) for layer in mlp.layers], list(mlp.layers)
     hidden = {tuple(kinds[i : i + 4]) for i in range(0, len(kinds) - 1, 4)}

@@ -62,27 +62,29 @@ def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
     return y
 
 
-def pack(weight: Tensor) -> Tensor:
-    """`(G, K, N)` in the panels that the native product reads."""
+def pack(weight: Tensor, rounds: bool = False) -> Tensor:
+    """`(G, K, N)` in the panels that the native product reads, in bfloat16 if that `rounds`."""
     panels, width = native.panel_shape(weight.shape[2])
     packed = weight.new_empty(weight.shape[0], panels, weight.shape[1], width)
-    native.call("pack", weight, packed)
+    native.call("pack", weight, packed, options=(rounds,))
     return packed
 
 
-def native_bmm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`(G, M, K)` times `(G, K, N)`, plus `bias` `(G, N)`. It has no gradient."""
-    out = a.new_empty(*a.shape[:2], b.shape[2])
+def native_bmm(a: Tensor, b: Tensor, bias: Tensor | None = None, rounds: bool = False) -> Tensor:
+    """`(G, M, K)` times `(G, K, N)`, plus `bias` `(G, N)`. It has no gradient.
+
+    All are float32. If it `rounds`, the two sides are read as bfloat16.
+    """
+    out, name = a.new_empty(*a.shape[:2], b.shape[2]), "matmul"
     if b.stride(2) != 1 and a.shape[1] > _PACKED_ROWS:
-        native.call("matmul_packed", a, pack(b), out, None, bias)
-    else:
-        native.call("matmul", a, b, out, None, bias)
+        b, name = pack(b, rounds), "matmul_packed"
+    native.call(name, a, b, out, None, bias, options=(rounds,))
     return out
 
 
 def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
-    if not a[0].is_contiguous() and b.numel() < a.numel() and b[0].T.stride(1) != 1:
-        return _by_onednn(b.mT, a.mT).mT  # it copies such a left side, so give it the smaller one
+    if a.stride(2) != 1 and b.numel() < a.numel() and b[0].T.stride(1) != 1:
+        return _by_onednn(b.mT, a.mT).mT  # it transposes such a left side: take the smaller one
     products = [_private.onednn_linear(x, y.T) for x, y in zip(a, b, strict=True)]
     return products[0][None] if len(a) == 1 else torch.stack(products, 1).transpose(0, 1)
 
@@ -145,17 +147,21 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
     return y if bias is None else y.add_(bias.to(engine.dtype))
 
 
-def _native_deep_bmm(a: Tensor, b: Tensor) -> Tensor:
+def _native_deep_bmm(a: Tensor, b: Tensor, rounds: bool) -> Tensor:
     """`native_bmm` for a long K. A small result gives threads little to share, so they split K."""
     (groups, rows, depth), columns = a.shape, b.shape[2]
     if groups > 1 or depth < _DEEP or depth % _SHARES or rows * columns > _SMALL_RESULT:
-        return native_bmm(a, b)
-    return native_bmm(grouped(a[0], _SHARES), b[0].unflatten(0, (_SHARES, -1))).sum(0, keepdim=True)
+        return native_bmm(a, b, rounds=rounds)
+    shares = grouped(a[0], _SHARES), b[0].unflatten(0, (_SHARES, -1))
+    return native_bmm(*shares, rounds=rounds).sum(0, keepdim=True)
 
 
-def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, natively: bool = False) -> Tensor:
+def weight_gradient(
+    x: Tensor, grad: Tensor, weight: Tensor, natively: bool = False, rounds: bool = False
+) -> Tensor:
     """That of `multiply`, from all steps' `(..., M, width)` at once, laid out as `weight` is."""
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
     # On Intel's CPUs, MKL is the faster with a transposed left side.
-    product = _native_deep_bmm if natively and _private.has_onednn_on_amd() else library_bmm
+    is_native = natively and _private.has_onednn_on_amd()
+    product = functools.partial(_native_deep_bmm, rounds=rounds) if is_native else library_bmm
     return product(b.mT, a).mT if weight.stride(1) == 1 else product(a.mT, b)

@@ -48,6 +48,7 @@ class Program(NamedTuple):
     widths: dict[int, int]  # of all but the fixed slots
     fixed: dict[int, Tensor]  # the weights
     sequences: dict[int, Tensor]  # (T, N, width)
+    rounds: bool = False  # whether native products are in bfloat16
 
 
 def assemble(inputs: Sequence[Node], outputs: Sequence[Node], length: int) -> Program:

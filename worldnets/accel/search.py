@@ -44,9 +44,8 @@ class _Natively(TorchFunctionMode):
             self.packed[key] = pack(weight.T[None])
         y = x.new_empty(*x.shape[:-1], len(weight))
         sides = x.reshape(1, -1, x.shape[-1]), self.packed[key], y.view(1, -1, len(weight))
-        native.call(
-            "matmul_packed", *sides, None, bias if bias is None else bias[None].contiguous()
-        )
+        bias = bias if bias is None else bias[None].contiguous()
+        native.call("matmul_packed", *sides, None, bias, options=(False,))
         return y
 
 

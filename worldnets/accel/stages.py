@@ -163,7 +163,7 @@ def prepare(
         geometry = geometry._replace(kernel=(size, size), padding=(size // 2,) * 2)
     weight, stage = weight.to(engine.dtype), stage._replace(geometry=geometry)
     is_exact = weight.is_cpu and engine.dtype in (torch.float32, torch.float64)
-    is_sparse = engine.native_products and stage.resampling == "pool" and geometry.is_same
+    is_sparse = engine.native and is_exact and stage.resampling == "pool" and geometry.is_same
     is_sparse = is_sparse and geometry.kernel[0] in (3, 5) and math.gcd(*stage.size) % 2 == 0
     if is_exact and geometry.is_same and spectral.pays(weight, stage.size, frames, tile):
         weight = spectral.spectrum_of(weight, stage.size, engine.native)

@@ -1,4 +1,4 @@
-"""Run a program as bare native calls, all in float32 on the CPU.
+"""Run a program as bare native calls, on float32 tensors on the CPU.
 
 The whole sequence is one autograd node. Its backward pass replays the step in reverse, and forms
 each weight's gradient once, straight from the recorded activations.
@@ -70,15 +70,16 @@ class _Pass:
         add: Tensor | None,
         bias: Tensor | None,
     ) -> None:
+        rounds = self.program.rounds
         if op.out not in self._packed:
-            self._packed[op.out] = pack(weight)
+            self._packed[op.out] = pack(weight, rounds)
         x, out, groups = grouped(x, len(weight)), grouped(out, len(weight)), len(weight)
         extras = (
             add if add is None else grouped(add, groups),
             bias if bias is None else bias.view(groups, -1),
         )
         arrays = x, self._packed[op.out], out, *extras
-        self.calls.append(native.bind("matmul_packed", self.steps, *arrays))
+        self.calls.append(native.bind("matmul_packed", self.steps, *arrays, options=(rounds,)))
 
     def move(self, source: Tensor, target: Tensor, add: bool) -> None:
         self.calls.append(native.bind("move", self.steps, source, target, options=(add,)))
@@ -155,8 +156,8 @@ def _backward(values: _Pass, upstream: Sequence[Tensor], wanted: set[int]) -> di
     for op in products:
         (x, weight, *_), bias, grad = op.slots, op.inputs[2], grads.kept[op.out]
         if weight in wanted:
-            like = program.fixed[weight]
-            found[weight] = weight_gradient(values.kept[x], grad, like, natively=True)
+            sides = values.kept[x], grad, program.fixed[weight]
+            found[weight] = weight_gradient(*sides, natively=True, rounds=program.rounds)
         if bias is not None and bias in wanted:
             found[bias] = grad.sum((0, 1))
     for op, parts in sums.items():
@@ -193,7 +194,7 @@ def _emit_backward(
 def _with_tensors(program: Program, tensors: Sequence[Tensor]) -> tuple[Program, Sequence[Tensor]]:
     """The program on these weights and sequences, and the states that are left over."""
     given = iter(tensors[len(STATES) :])
-    fixed, sequences = ({slot: next(given) for slot in part} for part in program[3:])
+    fixed, sequences = ({slot: next(given) for slot in part} for part in program[3:5])
     return program._replace(fixed=fixed, sequences=sequences), tensors[: len(STATES)]
 
 

@@ -107,7 +107,8 @@ def _multiply(x: Node, weight: Tensor, bias: Tensor | None = None) -> Node:
     (groups, _, columns), addend = weight.shape, None
     bias, parts = vector(bias, groups * columns), [p for p in x.inputs if isinstance(p, Node)]
     if x.hoists and x.values is not None:
-        return _hoisted(x, dense(x.values.flatten(0, 1), weight.squeeze(0), bias, x.hoists))
+        rows = dense(x.values.flatten(0, 1), weight.squeeze(0), bias, x.hoists)
+        return _hoisted(x, rows.float() if x.hoists.rounds else rows)
     if isinstance(x.kernel, _Shared):
         # The input that all groups share meets one dense matrix, and is not copied for each.
         x, shared = parts

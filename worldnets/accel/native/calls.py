@@ -75,6 +75,11 @@ def panel_shape(columns: int) -> tuple[int, int]:
     return -(-columns // width), width
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether this build's product can round its two sides to bfloat16."""
+    return bool(_export("has_pairs")())
+
+
 def bind(name: str, steps: int, *arrays: Tensor | None, options: tuple[float, ...] = ()) -> Call:
     """The kernel as a function of a step. Arrays with one more axis, of `steps`, advance on it."""
     layouts = tuple(None if x is None else _layout(x) for x in arrays)
