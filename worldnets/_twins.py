@@ -38,7 +38,7 @@ def with_fixed_weights(function: Callable[Arguments, Result]) -> Callable[Argume
 
     @functools.wraps(function)
     def marked(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or DERIVED.get() is not None:
             return function(*args, **keywords)
         token = DERIVED.set({})
         try:
@@ -47,3 +47,8 @@ def with_fixed_weights(function: Callable[Arguments, Result]) -> Callable[Argume
             DERIVED.reset(token)
 
     return marked
+
+
+def derived_weights() -> dict[object, torch.Tensor]:
+    """Where to keep what comes from the weights alone. It lasts for `with_fixed_weights`."""
+    return {} if torch.compiler.is_compiling() or (kept := DERIVED.get()) is None else kept

@@ -170,7 +170,8 @@ def test_lewms_search_packs_each_weight_once_and_never_keeps_it(monkeypatch):
         return results
 
     assert_twins(model, Path("native"), job, ran=["searching"])
-    assert {packed.count(pointer) for pointer in packed} == {2}
+    first, second = packed[: len(packed) // 2], packed[len(packed) // 2 :]
+    assert len(set(first)) == len(first) == len(set(second)) == len(second) > 0
 
 
 def test_the_native_product_on_rows_that_share_cache_sets():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from worldnets._twins import DERIVED
+from worldnets._twins import derived_weights
 from worldnets.accel import gate, native
 from worldnets.accel.gate import MANY_ROWS, Plan, Unfit
 from worldnets.accel.kernels import NormAct
@@ -20,10 +20,7 @@ LEAST_WORK = 2**28  # multiplications in a step, which repay watching every oper
 
 
 class _Natively(TorchFunctionMode):
-    """Linear layers and GELU run as native calls, and each weight is packed only once."""
-
-    def __init__(self) -> None:
-        self.packed = {} if (derived := DERIVED.get()) is None else derived
+    """GELU runs natively, and so do `linear` and `bmm`, whose weights are packed only once."""
 
     def __torch_function__(
         self,
@@ -36,16 +33,20 @@ class _Natively(TorchFunctionMode):
             rows = args[0].flatten(0, -2)
             return NormAct(activation="gelu")(True, rows, None, None, None).view(args[0].shape)
         if function is F.linear and args[0].numel() >= MANY_ROWS * args[0].shape[-1]:
-            return self._linear(*args)
+            x, weight, *bias = args
+            y = self._multiply(x.reshape(1, -1, x.shape[-1]), weight.T[None], *bias)
+            return y.view(*x.shape[:-1], -1)
+        if function is torch.bmm and args[0].shape[1] >= MANY_ROWS:
+            return self._multiply(*args)
         return function(*args, **keywords or {})
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if (key := (weight.data_ptr(), weight.shape)) not in self.packed:
-            self.packed[key] = pack(weight.T[None])
-        y = x.new_empty(*x.shape[:-1], len(weight))
-        sides = x.reshape(1, -1, x.shape[-1]), self.packed[key], y.view(1, -1, len(weight))
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`(G, M, K)` by `(G, K, N)`. A row's groups lie side by side in the result."""
+        if (key := (weight.data_ptr(), weight.shape)) not in (packed := derived_weights()):
+            packed[key] = pack(weight)
+        y = x.new_empty(x.shape[1], len(x), weight.shape[2]).transpose(0, 1)
         bias = bias if bias is None else bias[None].contiguous()
-        native.call("matmul_packed", *sides, None, bias, options=(False,))
+        native.call("matmul_packed", x, packed[key], y, None, bias, options=(False,))
         return y
 
 

@@ -62,6 +62,19 @@ def test_lewms_search_equals_imagining_each_plan(context, monkeypatch):
     assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("part", ["qkv", "out"])
+@torch.no_grad()
+def test_lewms_search_sees_an_adapter_on_its_attention(part):
+    model = scramble(build("lewm"), 0.2).eval()
+    state, plans = state_after(model, 1), torch.randn(2, 7, 5, 2)
+    before = model.imagine_plans(state, plans).features
+    layer = getattr(model.predictor.blocks[0].block.attention, part)
+    layer.register_forward_hook(lambda module, inputs, y: 3 * y)
+    found = model.imagine_plans(state, plans).features
+    assert_close(found, wn.set_fast(model, False).imagine_plans(state, plans).features)
+    assert not torch.allclose(found, before, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", SMALL)
 @torch.no_grad()
 def test_a_goal_costs_only_what_differs_in_its_keys(name):

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
 from worldnets._tensors import is_on_host
-from worldnets._twins import has_twin
+from worldnets._twins import has_twin, with_fixed_weights
 from worldnets.functional import upcast
 from worldnets.layers.base import FastModule, evaluating
 from worldnets.model import Draw, Output, Trajectory
 from worldnets.models.jepa.base import JEPA, History, is_jump
 from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig, lewm_recipe
 from worldnets.models.jepa.networks import CameraEncoder, Pace, Predictor, VectorEncoder
-from worldnets.models.jepa.search import roll_out
+from worldnets.models.jepa.search import is_stock, roll_out
 from worldnets.objectives import SIGReg
 from worldnets.observations import keys
 from worldnets.settings import by_size
@@ -85,12 +85,18 @@ class LeWM(JEPA, FastModule):
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         return self.predictor(embeddings, codes)
 
+    @with_fixed_weights
     def imagine_plans(
         self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:
         # The shorter way must know how full the histories are, which would make a GPU wait.
         counts = state.filled.unique().tolist() if self.fast and is_on_host(state.filled) else []
-        if len(counts) != 1 or not counts[0] or torch.is_grad_enabled():
+        if (
+            len(counts) != 1
+            or not counts[0]
+            or torch.is_grad_enabled()
+            or not is_stock(self.predictor)
+        ):
             return super().imagine_plans(state, plans, heads=heads, **draw)
         lead, oldest = lead_of(state), self.config.history - counts[0]
         state, codes = fold((state, self.encode_actions(plans)), lead)

@@ -11,15 +11,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets.layers.vit import AdaLNBlock, gate_of, modulated
+from worldnets._private import has_hooks
+from worldnets._twins import derived_weights
+from worldnets.layers.attention import Attention
+from worldnets.layers.linear import Linear
+from worldnets.layers.vit import AdaLNBlock, ViTBlock, gate_of, modulated
 from worldnets.models.jepa.networks import Predictor
-
-KeysAndValues = list[tuple[Tensor, Tensor]]  # of each earlier frame, `(B, N or 1, heads, D)`
 
 
 class _Frame(NamedTuple):
     embedding: Tensor
     modulations: list[Tensor]  # each block's, from the action that leaves the frame
+
+
+def is_stock(predictor: Predictor) -> bool:
+    """Whether the modules that `roll_out` stands in for are neither replaced nor hooked."""
+    kinds = {"": AdaLNBlock, "block": ViTBlock, "block.attention": Attention}
+    kinds |= {"block.attention.qkv": Linear, "block.attention.out": Linear}
+    return not has_hooks(predictor) and all(
+        type(part := block.get_submodule(name)) is kind and not has_hooks(part)
+        for block in predictor.blocks
+        for name, kind in kinds.items()
+    )
 
 
 def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Tensor) -> Tensor:
@@ -32,7 +45,7 @@ def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Ten
 
     *earlier, newest = embeddings[:, None].unbind(2)
     frames = list(map(frame, earlier, codes[:, None].unbind(2)))
-    caches: list[KeysAndValues] = [[] for _ in blocks]
+    caches: list[list[Tensor]] = [[] for _ in blocks]
     results = []
     for code in plans.unbind(2):
         frames.append(frame(newest, code))
@@ -44,34 +57,42 @@ def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Ten
                 blocks, frames[place].modulations, caches, strict=True
             ):
                 is_read = block is not blocks[-1] or place == len(frames) - 1
-                x = _step(block, x, modulation, cache, is_read)
+                x = _step(block.block, x, modulation, cache, is_read)
         results.append(newest := predictor.read(x, newest))
     return torch.stack(results, 2)
 
 
 def _step(
-    block: AdaLNBlock, x: Tensor, modulation: Tensor, cache: KeysAndValues, is_read: bool
+    block: ViTBlock, x: Tensor, modulation: Tensor, cache: list[Tensor], is_read: bool
 ) -> Tensor:
-    """One frame through one block, which adds its key and value to `cache`."""
-    inner, attention, (mixing, feeding) = (
-        block.block,
-        block.block.attention,
-        modulation.chunk(2, -1),
-    )
-    normed = inner.attention_norm(modulated(x, mixing))
-    to_query, to_key, to_value = attention.qkv.weight.chunk(3)
-    key, value = (
-        F.linear(normed, to).unflatten(-1, (attention.heads, -1)) for to in (to_key, to_value)
-    )
-    cache.append((key, value))
+    """One frame through one block, which adds its attention's input to `cache`."""
+    mixing, feeding = modulation.chunk(2, -1)
+    cache.append(block.attention_norm(modulated(x, mixing)))
     if not is_read:
         return x
-    if len(cache) > 1:  # or else the frame sees only itself
-        query = F.linear(normed, to_query).view_as(key)
-        logits = torch.stack([torch.linalg.vecdot(query, key) for key, _ in cache])
-        weights = (logits * attention.head_dim**-0.5).softmax(0)[..., None]
-        value = weights[-1] * value
-        for weight, (_, earlier) in zip(weights, cache[:-1], strict=False):
-            value.addcmul_(weight, earlier)
-    x = torch.addcmul(x, gate_of(mixing), attention.out(value.flatten(-2)))
-    return torch.addcmul(x, gate_of(feeding), inner.mlp(inner.mlp_norm(modulated(x, feeding))))
+    attention = block.attention
+    mixed = _attend(attention, cache) if len(cache) > 1 else _attend_alone(attention, cache[0])
+    x = torch.addcmul(x, gate_of(mixing), mixed)
+    return torch.addcmul(x, gate_of(feeding), block.mlp(block.mlp_norm(modulated(x, feeding))))
+
+
+def _attend(attention: Attention, frames: list[Tensor]) -> Tensor:
+    """What the last of the `frames`, each `(B, N or 1, W)`, reads from them all.
+
+    The keys' weights act on the query, and the values' on the mixture. So the frames that are only
+    read need neither.
+    """
+    to_query, to_key, to_value = attention.qkv.weight.unflatten(0, (3, attention.heads, -1))
+    seen = torch.stack(torch.broadcast_tensors(*frames), -2).flatten(0, 1)  # (rows, frames, W)
+    query = F.linear(frames[-1], to_query.flatten(0, 1)).view(len(seen), attention.heads, -1)
+    probes = torch.bmm(query.transpose(0, 1), to_key)  # (heads, rows, W)
+    weights = (seen @ probes.permute(1, 2, 0) * attention.head_dim**-0.5).softmax(1)
+    values = torch.bmm((weights.mT @ seen).transpose(0, 1), to_value.mT)
+    return attention.out(values.transpose(0, 1).reshape(*frames[-1].shape[:-1], -1))
+
+
+def _attend_alone(attention: Attention, frame: Tensor) -> Tensor:
+    """A frame that sees only itself meets two linear layers in a row, which are one."""
+    if attention not in (derived := derived_weights()):
+        derived[attention] = attention.out.weight @ attention.qkv.weight.chunk(3)[2]
+    return F.linear(frame, derived[attention], attention.out.bias)
