@@ -23,7 +23,9 @@ def of(config: Config) -> Recipe:
 def of_agent(config: Config) -> AgentRecipe:
     """DreamerV3's, or the one for a laptop."""
     if config.tiny:
-        return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100)
+        # With no decoder updates are cheaper, and the policy settles before it has met every end.
+        steps = 24_000 if config.objective == "reconstruction" else 40_000
+        return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100, steps=steps)
     return AgentRecipe(
         **dataclasses.asdict(dataclasses.replace(of(config), schedule="constant")),
         steps=1_000_000,
