@@ -14,8 +14,6 @@ Result = TypeVar("Result")
 TWINS: dict[Callable[..., object], Callable] = {}
 # While someone watches, the list to which each call adds the path that it took.
 CHOICES: ContextVar[list[Any] | None] = ContextVar("choices", default=None)
-# While no weight can change, what twins have derived from the weights.
-DERIVED: ContextVar[dict[object, torch.Tensor] | None] = ContextVar("derived", default=None)
 
 
 def has_twin(plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -31,24 +29,3 @@ def has_twin(plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return TWINS[hooked](plain, *args, **keywords)
 
     return hooked
-
-
-def with_fixed_weights(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a function that changes no weight, so that twins need to prepare each only once."""
-
-    @functools.wraps(function)
-    def marked(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling() or DERIVED.get() is not None:
-            return function(*args, **keywords)
-        token = DERIVED.set({})
-        try:
-            return function(*args, **keywords)
-        finally:
-            DERIVED.reset(token)
-
-    return marked
-
-
-def derived_weights() -> dict[object, torch.Tensor]:
-    """Where to keep what comes from the weights alone. It lasts for `with_fixed_weights`."""
-    return {} if torch.compiler.is_compiling() or (kept := DERIVED.get()) is None else kept

@@ -13,7 +13,7 @@ from tests.accel import twins
 from tests.accel.conftest import Path
 from tests.accel.twins import assert_close, weighted
 from tests.io.tiny import scrambled
-from worldnets.accel import cnn, native, products, search, spectral
+from worldnets.accel import cnn, native, products, spectral
 
 assert_twins = functools.partial(twins.assert_twins, ran=["layers"])
 paths = st.sampled_from(["default", "recompute", "native"]).map(Path)
@@ -152,26 +152,6 @@ def test_only_the_winners_of_pooling_pass_gradients_on(kernel, widths, inputs, f
         patch.setattr(spectral, "pays", lambda *args: False)
         assert_twins(net, Path("native"), job, 2e-4)
     assert launched.count("pooled_conv_backward") >= len(widths)
-
-
-def test_lewms_search_packs_each_weight_once_and_never_keeps_it(monkeypatch):
-    model = wn.create_model("lewm", wn.spaces.Vector(5), wn.spaces.Vector(2, low=-1, high=1))
-    model, packed, pack = scrambled(model).eval(), [], search.pack
-    monkeypatch.setattr(search, "LEAST_WORK", 0)
-    monkeypatch.setattr(search, "pack", lambda x: packed.append(x.data_ptr()) or pack(x))
-
-    @torch.no_grad()
-    def job(model):
-        state, results = model.step(torch.randn(5), torch.zeros(2), True), []
-        planner = wn.CEM(model, horizon=5, candidates=70, elites=7, iterations=2)
-        for _ in range(2):
-            results += [planner(state, goal=torch.randn(5))]
-            model.predictor.blocks[0].block.attention.qkv.weight.data.neg_()
-        return results
-
-    assert_twins(model, Path("native"), job, ran=["searching"])
-    first, second = packed[: len(packed) // 2], packed[len(packed) // 2 :]
-    assert len(set(first)) == len(first) == len(set(second)) == len(second) > 0
 
 
 def test_the_native_product_on_rows_that_share_cache_sets():

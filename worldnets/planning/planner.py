@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from worldnets._tensors import constant, noise_like, violated
-from worldnets._twins import with_fixed_weights
 from worldnets.functional import upcast
 from worldnets.layers.base import as_size
 from worldnets.model import Draw, Model
@@ -89,7 +88,6 @@ class Planner:
         return 0 if self.actor is None else self.proposals
 
     @torch.no_grad()
-    @with_fixed_weights
     def __call__(
         self,
         state: State,

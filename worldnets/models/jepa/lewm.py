@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
 from worldnets._tensors import is_on_host
-from worldnets._twins import has_twin, with_fixed_weights
 from worldnets.functional import upcast
 from worldnets.layers.base import FastModule, evaluating
 from worldnets.model import Draw, Output, Trajectory
@@ -85,7 +84,6 @@ class LeWM(JEPA, FastModule):
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         return self.predictor(embeddings, codes)
 
-    @with_fixed_weights
     def imagine_plans(
         self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:
@@ -102,11 +100,8 @@ class LeWM(JEPA, FastModule):
         state, codes = fold((state, self.encode_actions(plans)), lead)
         past = state.embeddings[:, oldest:], self._scaled(state.codes[:, oldest + 1 :])
         with evaluating(self.predictor):
-            return Trajectory(unfold(self._roll_out(*past, self._scaled(codes)), lead), None)
-
-    @has_twin
-    def _roll_out(self, embeddings: Tensor, codes: Tensor, plans: Tensor) -> Tensor:
-        return roll_out(self.predictor, embeddings, codes, plans)
+            features = roll_out(self.predictor, *past, self._scaled(codes))
+        return Trajectory(unfold(features, lead), None)
 
     def forward(
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None

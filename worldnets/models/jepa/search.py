@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from worldnets._private import has_hooks
-from worldnets._twins import derived_weights
 from worldnets.layers.attention import Attention
 from worldnets.layers.linear import Linear
 from worldnets.layers.vit import AdaLNBlock, ViTBlock, gate_of, modulated
@@ -38,6 +37,7 @@ def is_stock(predictor: Predictor) -> bool:
 def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Tensor) -> Tensor:
     """`(B, N, H, F)`, from K `embeddings`, the K - 1 `codes` between them, and `(B, N, H, A)`."""
     blocks = [block for block in predictor.blocks if isinstance(block, AdaLNBlock)]
+    layers = [_Layer(block.block, is_last=block is blocks[-1]) for block in blocks]
 
     def frame(embedding: Tensor, code: Tensor) -> _Frame:
         condition = F.silu(predictor.widen_action(predictor.action(code)))
@@ -45,35 +45,40 @@ def roll_out(predictor: Predictor, embeddings: Tensor, codes: Tensor, plans: Ten
 
     *earlier, newest = embeddings[:, None].unbind(2)
     frames = list(map(frame, earlier, codes[:, None].unbind(2)))
-    caches: list[list[Tensor]] = [[] for _ in blocks]
-    results = []
+    passed, results = 0, []
     for code in plans.unbind(2):
         frames.append(frame(newest, code))
         if len(frames) > len(predictor.positions):  # every frame moves to another position
-            frames, caches = frames[1:], [[] for _ in blocks]
-        for place in range(len(caches[0]), len(frames)):
+            frames, passed = frames[1:], 0
+        for place in range(passed, len(frames)):
             x = predictor.widen(frames[place].embedding + predictor.positions[place])
-            for block, modulation, cache in zip(
-                blocks, frames[place].modulations, caches, strict=True
-            ):
-                is_read = block is not blocks[-1] or place == len(frames) - 1
-                x = _step(block.block, x, modulation, cache, is_read)
+            for layer, modulation in zip(layers, frames[place].modulations, strict=True):
+                x = layer(x, modulation, place, is_newest=place == len(frames) - 1)
+        passed = len(frames)
         results.append(newest := predictor.read(x, newest))
     return torch.stack(results, 2)
 
 
-def _step(
-    block: ViTBlock, x: Tensor, modulation: Tensor, cache: list[Tensor], is_read: bool
-) -> Tensor:
-    """One frame through one block, which adds its attention's input to `cache`."""
-    mixing, feeding = modulation.chunk(2, -1)
-    cache.append(block.attention_norm(modulated(x, mixing)))
-    if not is_read:
-        return x
-    attention = block.attention
-    mixed = _attend(attention, cache) if len(cache) > 1 else _attend_alone(attention, cache[0])
-    x = torch.addcmul(x, gate_of(mixing), mixed)
-    return torch.addcmul(x, gate_of(feeding), block.mlp(block.mlp_norm(modulated(x, feeding))))
+class _Layer:
+    """A block that takes one frame at a time, and keeps its attention's inputs."""
+
+    def __init__(self, block: ViTBlock, is_last: bool) -> None:
+        self.block, self.is_last = block, is_last
+        self.seen: list[Tensor] = []
+        # The first frame sees only itself, so it meets two linear layers in a row.
+        self.first_weight = block.attention.out.weight @ block.attention.qkv.weight.chunk(3)[2]
+
+    def __call__(self, x: Tensor, modulation: Tensor, place: int, is_newest: bool) -> Tensor:
+        block, (mixing, feeding) = self.block, modulation.chunk(2, -1)
+        self.seen[place:] = [block.attention_norm(modulated(x, mixing))]
+        if self.is_last and not is_newest:
+            return x
+        if place:
+            mixed = _attend(block.attention, self.seen)
+        else:
+            mixed = F.linear(self.seen[0], self.first_weight, block.attention.out.bias)
+        x = torch.addcmul(x, gate_of(mixing), mixed)
+        return torch.addcmul(x, gate_of(feeding), block.mlp(block.mlp_norm(modulated(x, feeding))))
 
 
 def _attend(attention: Attention, frames: list[Tensor]) -> Tensor:
@@ -85,14 +90,7 @@ def _attend(attention: Attention, frames: list[Tensor]) -> Tensor:
     to_query, to_key, to_value = attention.qkv.weight.unflatten(0, (3, attention.heads, -1))
     seen = torch.stack(torch.broadcast_tensors(*frames), -2).flatten(0, 1)  # (rows, frames, W)
     query = F.linear(frames[-1], to_query.flatten(0, 1)).view(len(seen), attention.heads, -1)
-    probes = torch.bmm(query.transpose(0, 1), to_key)  # (heads, rows, W)
+    probes = query.transpose(0, 1) @ to_key  # (heads, rows, W)
     weights = (seen @ probes.permute(1, 2, 0) * attention.head_dim**-0.5).softmax(1)
-    values = torch.bmm((weights.mT @ seen).transpose(0, 1), to_value.mT)
+    values = (weights.mT @ seen).transpose(0, 1) @ to_value.mT
     return attention.out(values.transpose(0, 1).reshape(*frames[-1].shape[:-1], -1))
-
-
-def _attend_alone(attention: Attention, frame: Tensor) -> Tensor:
-    """A frame that sees only itself meets two linear layers in a row, which are one."""
-    if attention not in (derived := derived_weights()):
-        derived[attention] = attention.out.weight @ attention.qkv.weight.chunk(3)[2]
-    return F.linear(frame, derived[attention], attention.out.bias)
