@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldnets import _private
-from worldnets._tensors import has_own_memory, is_on_host
+from worldnets._tensors import has_own_memory
 from worldnets.accel import native
 from worldnets.accel.backward import Context
 from worldnets.accel.gate import MANY_ROWS, Engine
@@ -19,7 +19,6 @@ _PACKED_ROWS = 256
 # Multiplications that repay a call of oneDNN, which first rearranges the right side.
 ONEDNN_WORK = 2**22
 _NARROW = 128
-_DEEP, _SMALL_RESULT, _SHARES = 1024, 2**16, 8
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
@@ -46,19 +45,9 @@ def multiply(
     elif groups == 1:
         y = _product(x, weight[0])
     else:
-        y = _side_by_side(grouped(x, groups), weight)
+        y = library_bmm(grouped(x, groups), weight).transpose(0, 1).flatten(1)
     for extra in (bias, addend):
         y = y if extra is None else y.add_(extra.to(y.dtype))
-    return y
-
-
-def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
-    """`(G, M, K)` times `(G, K, N)`, as `(M, G * N)`. Writing it in place spares a copy."""
-    (groups, rows, _), is_plain = a.shape, is_on_host(a) and not torch.is_grad_enabled()
-    if not is_plain or rows < MANY_ROWS or _suits_onednn(a, b):
-        return library_bmm(a, b).transpose(0, 1).flatten(1)
-    y = a.new_empty(rows, groups * b.shape[2])
-    torch.bmm(a, b, out=grouped(y, groups))
     return y
 
 
@@ -147,15 +136,6 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
     return y if bias is None else y.add_(bias.to(engine.dtype))
 
 
-def _native_deep_bmm(a: Tensor, b: Tensor, rounds: bool) -> Tensor:
-    """`native_bmm` for a long K. A small result gives threads little to share, so they split K."""
-    (groups, rows, depth), columns = a.shape, b.shape[2]
-    if groups > 1 or depth < _DEEP or depth % _SHARES or rows * columns > _SMALL_RESULT:
-        return native_bmm(a, b, rounds=rounds)
-    shares = grouped(a[0], _SHARES), b[0].unflatten(0, (_SHARES, -1))
-    return native_bmm(*shares, rounds=rounds).sum(0, keepdim=True)
-
-
 def weight_gradient(
     x: Tensor, grad: Tensor, weight: Tensor, natively: bool = False, rounds: bool = False
 ) -> Tensor:
@@ -163,5 +143,5 @@ def weight_gradient(
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
     # On Intel's CPUs, MKL is the faster with a transposed left side.
     is_native = natively and _private.has_onednn_on_amd()
-    product = functools.partial(_native_deep_bmm, rounds=rounds) if is_native else library_bmm
+    product = functools.partial(native_bmm, rounds=rounds) if is_native else library_bmm
     return product(b.mT, a).mT if weight.stride(1) == 1 else product(a.mT, b)
