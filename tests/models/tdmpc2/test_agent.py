@@ -128,3 +128,19 @@ def test_between_choices_of_equal_value_the_search_follows_the_prior(favourite):
     agent.policy.mlp.model[-1].bias.data[favourite] = 0.5
     action, _ = agent.act(torch.randn(20, 3), torch.zeros(20).long(), [True] * 20, sample=False)
     assert action.tolist() == [favourite] * 20
+
+
+@pytest.mark.parametrize("changes", [{}, {"sigreg_weight": 0}], ids=["default", "without"])
+def test_without_rewards_sigreg_undoes_a_collapse(changes):
+    options = SMALL | changes | {"reward": False, "continuation": False}
+    model = wn.create_model("tdmpc2", Vector(3), Vector(2, low=-1, high=1), **options)
+    [*model.encoder.parameters()][-2].data.fill_(0.01)  # the last norm's gain
+    batch = model.example_batch(64, 2) | {"obs": torch.randn(64, 1, 3).expand(-1, 2, -1)}
+    assert model(batch).losses["sigreg"].item() == pytest.approx(0.4 * 64, rel=0.02)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(batch).loss.backward()
+        optimizer.step()
+    spread = model.encode(batch["obs"][:, 0]).std(0).mean().item()
+    assert spread < 0.02 if changes else spread > 0.06

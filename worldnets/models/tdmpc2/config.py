@@ -21,6 +21,8 @@ class Config(Settings):
     bins: int = 101
     reward: bool = True
     """Whether a head predicts rewards."""
+    sigreg_weight: float = 0.02
+    """Of the loss that keeps the latents spread out when no head predicts rewards."""
     termination: bool = False
     """Whether a head predicts true ends."""
     rho: float = 0.5

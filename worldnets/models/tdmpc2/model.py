@@ -13,6 +13,7 @@ from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.tdmpc2.config import SIZES, Config, agent_recipe, recipe
 from worldnets.models.tdmpc2.networks import Encoder, head, initialize, to_latent
 from worldnets.models.tdmpc2.tasks import Tasks
+from worldnets.objectives.embeddings import SIGReg
 from worldnets.observations.actions import has_choices
 from worldnets.settings import by_size
 from worldnets.spaces import Schema
@@ -53,9 +54,10 @@ class TDMPC2Model(Model, Binned):
         joint = self.input_dim + self.action_dim
         self.dynamics = to_latent(joint, [config.width] * 2, config.latent_dim)
         self.reward = head(joint, config.width, config.bins) if config.reward else None
+        self.sigreg = None if config.reward else SIGReg()
         self.termination = head(self.input_dim, config.width, 1) if config.termination else None
         self.loss_weights = {"consistency": 20.0}
-        self.loss_weights |= {"reward": 0.1} if config.reward else {}
+        self.loss_weights |= {"reward": 0.1} if config.reward else {"sigreg": config.sigreg_weight}
         self.loss_weights |= {"termination": 1.0} if config.termination else {}
         by_length = min(max(1 - 5 / config.episode_length, 0.95), 0.995)
         self.discount = by_length if config.discount is None else config.discount
@@ -190,6 +192,9 @@ class TDMPC2Model(Model, Binned):
             losses["reward"] = weights * self.scalar(self.reward(joints)).loss(
                 batch["reward"][:, 1:]
             )
+        if self.sigreg is not None:  # with no rewards to predict, one constant latent would do
+            centred = 8 * self.latent(start)[:, None] - 1  # each group of 8 sums to 1
+            losses["sigreg"] = self.sigreg.of(centred, **draw)
         if self.termination is not None:
             losses["termination"] = valid * self._ending(predicted).loss(
                 batch["is_terminal"][:, 1:]
