@@ -1,6 +1,7 @@
 """The scoreboard's tables and picture, from its CSV file."""
 
 import csv
+import math
 import re
 import statistics
 from pathlib import Path
@@ -22,6 +23,7 @@ class Column(NamedTuple):
     style: str
     better: str | None = None  # "lower" or "higher", if the picture shows it
     floor: float = 0  # where its bars start
+    ceiling: float = math.inf  # where they are cut off
 
     def applies(self, model):
         return applies("goals" if self.figure == "planning" else self.task, model)
@@ -29,8 +31,8 @@ class Column(NamedTuple):
 
 GROUPS = {
     "Prediction": [
-        Column("Pendulum, probe", "pendulum", "probe", ".2f", "lower"),
-        Column("PushT, probe", "pusht", "probe", ".2f", "lower"),
+        Column("Pendulum, probe", "pendulum", "probe", ".2f", "lower", ceiling=1),
+        Column("PushT, probe", "pusht", "probe", ".2f", "lower", ceiling=1),
         Column("Pendulum, frames", "pendulum", "frames", ".2f"),
         Column("Shuffled", "pendulum", "shuffled", ".1f"),
         Column("Two rooms, frames", "rooms", "frames", ".2f"),
@@ -105,21 +107,16 @@ def draw(rows, path):
     for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
         every = [x for model in models for x in values(rows, model, column)] or [1]
         left, colour = column.floor, "#0969da" if column.better == "higher" else "#bc4c00"
-        width = (max(every) - left) or 1
+        width = (min(max(every), column.ceiling) - left) or 1
         for place, model in enumerate(models):
             if not (found := values(rows, model, column)):
                 axes.text(left, place, absence(rows, model, column), va="center", color="gray")
                 continue
             mean = statistics.mean(found)
-            axes.barh(place, mean - left, 0.7, left, color=colour, alpha=0.75)
-            axes.plot(
-                [min(found), max(found)],
-                [place, place],
-                "k|-",
-                linewidth=1,
-                markersize=3 * (len(found) > 1),
-            )
-            axes.text(max(found) + 0.08 * width, place, format(mean, column.style), va="center")
+            bar, low, high = (min(x, column.ceiling) for x in (mean, min(found), max(found)))
+            axes.barh(place, bar - left, 0.7, left, color=colour, alpha=0.75)
+            axes.plot([low, high], [place] * 2, "k|-", linewidth=1, markersize=3 * (len(found) > 1))
+            axes.text(high + 0.08 * width, place, format(mean, column.style), va="center")
         axes.set(xticks=[], xlim=(left, left + 1.6 * width), ylim=(len(models) - 0.5, -0.5))
         axes.set_yticks(range(len(models)), models)
         axes.set_title(f"{column.title}\n{column.better} is better", loc="left", size=10)
