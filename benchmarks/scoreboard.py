@@ -23,7 +23,7 @@ import worldnets as wn
 from worldnets._files import atomic_path
 
 HERE = Path(__file__).resolve().parent
-SEEDS = 1, 2, 3  # no default was chosen on these
+SEEDS = 1, 2, 3  # choose defaults on others
 QUICK = 300  # CPU seconds, under which a run gets every seed
 _writing = threading.Lock()
 
