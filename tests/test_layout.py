@@ -15,7 +15,8 @@ from tests.observations.samples import random_batch
 PACKAGE = Path(wn.__file__).parent
 SOURCES = {path: path.relative_to(PACKAGE).parts for path in sorted(PACKAGE.rglob("*.py"))}
 # Each may import only from those before it.
-ORDER = """_version _files _tree _containers _private _twins _tensors settings states spaces
+ORDER = """_version _text _meter _files _tree _containers _private _twins _tensors
+settings states spaces
 functional init distributions layers observations training objectives inspection data
 replay saveable model registry planning evaluation agents io testing models accel fast
 __init__ run __main__ compat"""
@@ -76,10 +77,12 @@ def test_a_plain_forward_pass_crosses_no_more_functions_than_it_does_today():
     assert len((PACKAGE / "models/dreamer/dynamics/rssm.py").read_text("utf-8").splitlines()) <= 250
 
 
-@pytest.mark.parametrize("source", ["today's manual", "0a49a6e"])
+@pytest.mark.parametrize("source", ["today's manual", "0a49a6e", "797cd7e"])
 def test_every_name_that_a_manual_shows_exists(source):
-    if source == "0a49a6e":
-        text = (Path(__file__).parent / "fixtures/0a49a6e/documented_names.txt").read_text("utf-8")
+    if source != "today's manual":
+        text = (Path(__file__).parent / f"fixtures/{source}/documented_names.txt").read_text(
+            "utf-8"
+        )
     else:
         pages = [PACKAGE.parent / "README.md", *PACKAGE.parent.glob("docs/*.md")]
         text = "".join(page.read_text("utf-8") for page in pages)

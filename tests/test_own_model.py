@@ -178,7 +178,19 @@ def seeing(features):
     return wn.Trajectory(features, State(features[:, -1]))
 
 
+def counting(self, batch, **draw):
+    self.net.calls += 1
+    return Mine.forward(self, batch)
+
+
+def with_counter(self, *spaces):
+    Mine.__init__(self, *spaces)
+    self.net.register_buffer("calls", torch.zeros(()))
+
+
 FAULTS = [
+    ("only_training_changes", {"__init__": with_counter, "forward": counting}),
+    ("frozen_parts_stay", {"__init__": with_counter, "forward": counting}),
     ("shapes", changed("imagine", lambda x, *_: x._replace(reward=x.reward[..., None]))),
     ("shapes", changed("observe", lambda x, obs, *_: x._replace(last=State(obs[:, 0])))),
     ("stepping_equals_observing", changed("observe", lambda _, obs, *__: seeing(obs.cumsum(1)))),

@@ -22,6 +22,16 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 
+def refuse_pointer(path: Path) -> None:
+    """A clone made without Git LFS holds a few lines of text in place of each large file."""
+    is_small = path.is_file() and path.stat().st_size < 1024
+    if is_small and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise ValueError(
+            f"{path} is a Git LFS pointer, and not the data. Install Git LFS, and run "
+            "`git lfs pull` in the clone."
+        )
+
+
 def lock(file: IO[bytes], wait: bool) -> None:
     """Hold `file` until it is closed, or this process dies. An OSError if another one does."""
     if sys.platform == "win32":

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from worldnets._private import first_parameter
 from worldnets.distributions.policy import imagining
 from worldnets.functional import upcast
-from worldnets.layers.base import as_size, evaluating
+from worldnets.layers.base import as_size, evaluating, resting
 from worldnets.observations.actions import action_schema, action_width, encode_leaves
 from worldnets.saveable import Description, Saveable
 from worldnets.spaces import Schema
@@ -122,6 +122,10 @@ class Model(Saveable, abstract=True):
         raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
 
     # What follows from those.
+
+    def __call__(self, *args: Any, **keywords: Any) -> Output:
+        with resting(self):
+            return super().__call__(*args, **keywords)
 
     def step(
         self,

@@ -9,6 +9,7 @@ from worldnets.settings import suggestion
 Builder = Callable[..., Model]
 
 BUILDERS: dict[str, Builder] = {}
+PAPERS: dict[str, dict[str, object]] = {}  # by model, the flags with which its authors train agents
 _ORIGIN = "__module__", "__qualname__"
 
 
@@ -29,6 +30,13 @@ def register_model(name: str, build: Builder) -> None:
 def list_models() -> list[str]:
     """The names that `create_model` takes."""
     return list(BUILDERS)
+
+
+def paper_settings(name: str) -> dict[str, object]:
+    """The size, and the other flags of `worldnets train`, that a model's paper has."""
+    if name not in PAPERS:
+        raise ValueError(f"Only {', '.join(PAPERS)} have a paper's settings; choose a --size.")
+    return PAPERS[name]
 
 
 def create_model(

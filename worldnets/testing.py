@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldnets._private import pytree
 from worldnets.agents import Actor, Dreamer
+from worldnets.agents.agent import agent_class
 from worldnets.inspection import summary
 from worldnets.io import export_step, load, save
-from worldnets.layers.base import keeping_random_state
+from worldnets.layers.base import evaluating, keeping_random_state
 from worldnets.model import Model
 from worldnets.observations.actions import action_width, decode_actions
 from worldnets.planning import CEM, MPPI
@@ -73,8 +74,14 @@ def random_batch(model: Model, rows: int = _ROWS, length: int = _LENGTH) -> Batc
         "prev_action": _actions(model.action_space, rows, length),
         "reward": torch.randn(rows, length),
         "is_first": first,
-        "is_terminal": first.roll(-1, 1),
+        "is_terminal": first.roll(-1, 1) & _predicts_ends(model),
     }
+
+
+def _predicts_ends(model: Model) -> bool:
+    with torch.no_grad(), evaluating(model):
+        actions = model.action_space.example(1, 1, device=model.placement[0])
+        return model.imagine(model.initial(1), actions, sample=False).alive is not None
 
 
 def _random(spec: Spec, *lead: int) -> Tensor:
@@ -213,6 +220,44 @@ def training(model: Model) -> None:
     idle = [name for name, x in model.named_parameters() if x.requires_grad and x.grad is None]
     _expect(not idle, f"No gradient reaches {idle}.")
     _expect(losses[-1].shape == () and losses[-1] < losses[0], f"The loss went {losses}.")
+
+
+def _unchanged(module: nn.Module, before: dict[str, Tensor], cause: str) -> None:
+    changed = [name for name, x in module.state_dict().items() if not x.equal(before[name])]
+    _expect(not changed, f"{cause} changed {changed}.")
+
+
+@_check
+def only_training_changes(model: Model) -> None:
+    """In training mode, validating, observing, planning and acting leave all as it was."""
+    batch = random_batch(model, length=_LENGTH + 2)
+    steps = batch["obs"], batch["prev_action"], batch["is_first"]
+    agent = agent_class(model.agent_recipe)(model) if model.has_reward else None
+    whole = (agent or model).train()
+    before, modes = copy.deepcopy(whole.state_dict()), [x.training for x in whole.modules()]
+    whole(batch)
+    _unchanged(whole, before, "A loss under no_grad")
+    state = model.step(*select(steps, _EVERY, 0))
+    CEM(model, horizon=2, candidates=4, elites=2, iterations=1)(state, goal=select(steps[0], 0, 0))
+    if agent is not None:
+        agent.act(*select(steps, slice(1), 0))
+    _unchanged(whole, before, "Acting")
+    _same([x.training for x in whole.modules()], modes)
+
+
+@_check
+def frozen_parts_stay(model: Model) -> None:
+    """A part that takes no gradients keeps its buffers too, while the rest trains."""
+    parts = [part for part in model.train().children() if any(True for _ in part.parameters())]
+    for part in [*(x for x in parts if any(True for _ in x.buffers())), model]:
+        flags = [(weight, weight.requires_grad) for weight in part.parameters()]
+        before = copy.deepcopy(part.requires_grad_(False).state_dict())
+        with torch.enable_grad():
+            if (loss := model(random_batch(model)).loss).requires_grad:
+                loss.backward()
+        _unchanged(part, before, f"Training with a frozen {type(part).__name__}")
+        for weight, flag in flags:
+            weight.requires_grad_(flag)
 
 
 @_check

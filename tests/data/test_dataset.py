@@ -25,7 +25,7 @@ def test_printing_shows_what_was_found_and_a_bar_the_progress(tmp_path, capsys):
     folder.to_replay(progress=False)
     assert not capsys.readouterr().err
     folder.to_replay(progress=True)
-    assert "125/125" in capsys.readouterr().err
+    assert "125 of 125" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["demos.hdf5", "pusht"])

@@ -42,7 +42,7 @@ def test_other_files_and_saved_replays_are_explained(tmp_path):
     [
         (layouts.d4rl, "h5py", "hdf5"),
         (layouts.aloha_jpeg, "PIL.Image", "pictures"),
-        (layouts.zarr, "numcodecs", "zarr"),
+        (layouts.zarr, "zarr", "zarr"),
         (layouts.lerobot, "pyarrow", "lerobot"),
         (layouts.lerobot, "av", "lerobot"),
     ],
@@ -64,7 +64,9 @@ def test_a_generator_that_reuses_its_arrays_becomes_a_replay(on_disk, tmp_path):
     state = np.zeros((2, 20_000))
     tracemalloc.start()
     try:
-        replay = wn.replay.from_episodes(generate(state), directory=tmp_path if on_disk else None)
+        replay = wn.replay.from_episodes(
+            generate(state), None, "discrete", directory=tmp_path if on_disk else None
+        )
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

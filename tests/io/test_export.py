@@ -131,7 +131,7 @@ def test_a_carry_goes_round_through_the_graph(tmp_path, preset, runtime):
         wn.WorldModel(wn.spaces.Vector(2), wn.spaces.Vector(1, low=-1, high=1), config)
     )
     actor = tiny.scrambled(Actor.from_preset(config, model.action_space, layers=1))
-    model(random_batch(model, 1, 7))  # the trained length is exported too
+    model(random_batch(model, 1, 7)).loss.backward()  # the trained length is exported too
     path = tmp_path / "step.onnx" if runtime == "onnx" else None
     step = export_step(model, actor, path).module()
     if path:

@@ -1,7 +1,9 @@
 """`worldnets fit`, `demo` and `inspect`."""
 
+import errno
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import worldnets as wn
-from worldnets.run import fit_command
+from worldnets.run import fit_command, progress
 from worldnets.run.journal import Journal
 
 BRIEFLY = "--updates 3 --batch 2 --length 4 --context 2 --horizon 2 --no-accelerate --logdir run"
@@ -60,6 +62,10 @@ def test_every_registered_model_is_fitted(command, episodes, no_pictures, name):
 
 
 def test_it_leaves_pictures_and_inspect_shows_each_thing(command, episodes, metrics):
+    np.savez(
+        "data/4.npz",
+        **{k: np.resize(x, (len(x) + 60, *x.shape[1:])) for k, x in np.load("data/4.npz").items()},
+    )
     assert command(f"fit data {BRIEFLY} --hide arm --set units=12 optimizer=adam")[0] == 0
     assert {"data.png", "data.gif", "errors.png", "losses.png"} <= {
         x.name for x in Path("run").iterdir()
@@ -134,3 +140,58 @@ def test_the_loop_runs_on_its_own_and_learns():
 
     fit(model, replay, wn.training.Recipe(lr=3e-3, updates=150, length=4, batch_size=32))
     assert wn.evaluate(model, replay, 2, 2, 64).ratio("dynamics") < 0.3 and torch.is_grad_enabled()
+
+
+def test_the_demo_spares_other_runs(command, episodes, no_pictures):
+    for folder, flags in ("run", "--logdir run"), ("outputs", ""):
+        assert command(f"fit data {BRIEFLY} --logdir {folder}")[0] == 0
+        assert "already holds a run" in command(f"demo {flags}")[2]
+
+
+def test_a_run_does_not_go_on_with_other_episodes(command, episodes, no_pictures):
+    assert command(f"fit data {BRIEFLY}")[0] == 0
+    Path("data/5.npz").write_bytes(Path("data/0.npz").read_bytes())
+    assert "have changed since" in command("fit --resume --logdir run --updates 5")[2]
+
+
+def test_the_clock_steers_nothing(command, episodes, no_pictures, monkeypatch):
+    flags = BRIEFLY.replace("--updates 3", "--seconds 0.05")
+    for folder, pace in ("run", 1e-6), ("busy", 4e-4):
+        ticks = iter(np.arange(10**5) * pace)
+        monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=ticks.__next__))
+        assert command(f"fit data {flags} --logdir {folder}")[0] == 0
+    assert 1 < json.loads(Path("run/run.json").read_text())["updates"] < 50
+    assert_close(wn.load("run").state_dict(), wn.load("busy").state_dict(), atol=0, rtol=0)
+
+
+def test_it_runs_without_locks_in_little_memory_and_logs_no_bars(
+    command, episodes, no_pictures, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    for module in "run.sources", "replay.memory":
+        monkeypatch.setattr(f"worldnets.{module}.available_memory", lambda: 1000)
+    status, _, errors = command(f"fit data {BRIEFLY}")
+    assert (status, errors) == (0, "")
+
+
+def test_odd_keys_stay_text_and_keep_their_pictures(command):
+    Path("data").mkdir()
+    for i, x in enumerate(np.random.default_rng(0).normal(size=(5, 9, 1))):
+        arrays = {f"obs/{key}": x for key in ("a.b", "a,b", "c\x1b[2J")}
+        np.savez(f"data/{i}.npz", **arrays, action=x[1:])
+    status, out, errors = command(f"fit data {BRIEFLY} --model dreamer_v3")
+    assert status == 0 and "\x1b" not in out + errors + command("inspect run")[1]
+    assert len(list(Path("run").glob("data*.png"))) == 3
+
+
+def test_a_few_long_episodes_do_not_set_the_window_and_advice_names_flags(command, no_pictures):
+    Path("data").mkdir()
+    for i in range(20):
+        x = np.random.default_rng(i).integers(512, size=(20 if i in (0, 19) else 11, 2))
+        np.savez(f"data/{i}.npz", obs=x / 512, action=x[1:])
+    flags = "--updates 1 --no-accelerate"
+    assert "Pass --action-space continuous or" in command(f"fit data {flags}")[2]
+    assert "5 steps seen, then 6" in command(f"fit data {flags} --action-space continuous")[1]

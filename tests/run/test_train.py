@@ -170,3 +170,21 @@ def test_twenty_kills_each_leave_a_whole_save(command):
         assert process.returncode == -signal.SIGKILL and saved()["steps"] >= last
         last, during_a_save = saved()["steps"], during_a_save + Path("run/saves/partial").exists()
     assert last > 0 and during_a_save >= 3
+
+
+def test_a_paper_is_the_chosen_models(command):
+    assert (
+        command(
+            "train Pendulum-v1 --paper --model tdmpc2 --steps 1 --episodes 1 --no-accelerate "
+            "--set candidates=32 elites=4 iterations=1 width=16 --logdir run"
+        )[0]
+        == 0
+    )
+    assert wn.load("run").model.config.q_heads == 5
+
+
+def test_asking_for_an_episodes_length_chooses_no_renderer(monkeypatch):
+    from worldnets.run.environments import episode_length
+
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    assert episode_length("dm_control/walker-stand-v0", 2) == 500 and "MUJOCO_GL" not in os.environ

@@ -6,7 +6,7 @@ import torch
 from typing_extensions import Unpack
 
 from worldnets.model import Draw, Model
-from worldnets.saveable import Saveable
+from worldnets.saveable import KINDS, Saveable
 from worldnets.spaces import Vector
 from worldnets.states import State
 from worldnets.training.recipe import AgentRecipe, Recipe
@@ -57,3 +57,11 @@ class Agent(Saveable, abstract=True):
         """The `extras` of a replay that keeps `model.store(state)` before each step."""
         stored = self.model.store(self.model.initial())
         return {name: Vector(x.shape, "float16") for name, x in stored.items()}
+
+
+def agent_class(recipe: AgentRecipe) -> type[Agent]:
+    """The one that `recipe` names."""
+    kind = KINDS.get(recipe.agent)
+    if kind is None or not issubclass(kind, Agent):
+        raise ValueError(f"There is no agent {recipe.agent!r}.")
+    return kind

@@ -14,7 +14,7 @@ from worldnets.agents.critic import Critic
 from worldnets.agents.masks import ObservedMasks
 from worldnets.distributions import Bernoulli, Regression, TwoHot
 from worldnets.distributions.policy import Policy, stack_policies
-from worldnets.layers.base import as_size
+from worldnets.layers.base import as_size, learns
 from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.observations.actions import action_specs
 from worldnets.spaces import Discrete
@@ -60,7 +60,7 @@ class Dreamer(Agent):
 
     Attributes:
         discount: The model's.
-        return_norm: The running scale of returns. It stands still in eval mode.
+        return_norm: The running scale of returns. It moves only while the actor learns.
 
     >>> from worldnets import create_model, spaces
     >>> model = create_model("dreamer_v3", spaces.Vector(5), spaces.Discrete(3))
@@ -122,11 +122,12 @@ class Dreamer(Agent):
         starts = self.model.starts(batch, seen, **draw)
         dream, alive = self._dream(batch, starts, draw)
         prediction = self.critic.predict(dream.features)
+        is_training = learns(self.actor)
         with torch.no_grad():
             value, slow = prediction.mean, self.critic.slow.predict(dream.features).mean
             reward, weight = self.reward(dream), alive[..., :-1].cumprod(-1) / self._rate
             returns = self.returns(reward, value, alive)
-            if self.training:
+            if is_training:
                 pool = is_distributed() if self.pool is None else self.pool
                 self.return_norm.update(returns, pool=pool)
             advantage = (returns - value[..., :-1]) / self.return_norm.scale

@@ -1,17 +1,22 @@
 """The space of recorded actions, and the codes in which other programs store them."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from worldnets.data.arrays import Array
+from worldnets.data.sample import Sample
 from worldnets.spaces import Discrete, Vector
 from worldnets.spaces.specs import Spec
 
 _UNBOUNDED = 1e30  # environments often spell an open bound as the largest float
 # In half-widths from the centre. A Gaussian policy with a spread of one stays below both.
 _FARTHEST, _FARTHEST_TYPICAL = 8, 1.5
+_MOST_CHOICES = 32  # more distinct integers than a game has buttons may well be positions
+_STRAY = 10  # widths of the usual range, beyond it
+
+Kind = Literal["continuous", "discrete"]
 
 
 class Bounds(NamedTuple):
@@ -48,7 +53,7 @@ def bounds(spec: Spec) -> Bounds | None:
 
 
 class Tally:
-    """The range and the first two moments of each element of an action."""
+    """The range, the first two moments and an even sample of each element of an action."""
 
     def __init__(self, array: Array, has_choice_column: bool) -> None:
         self._dtype, self._shape, self._count = array.dtype, array.shape[1:], 0
@@ -57,6 +62,7 @@ class Tally:
         size = math.prod(self._shape)
         self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
         self._sum, self._squares = np.zeros((2, size))
+        self._sample = Sample()
 
     def add(self, values: np.ndarray) -> None:
         values = values.reshape(len(values), -1).astype(np.float64)
@@ -68,18 +74,53 @@ class Tally:
         self._sum += values.sum(0)
         self._squares += np.square(values).sum(0)
         self._count += len(values)
+        self._sample.add(values)
 
-    def spec(self, is_scaled: bool) -> Vector | Discrete:
+    def spec(self, is_scaled: bool, kind: Kind | None) -> Vector | Discrete:
         """Floats are bounded by their range; integers are choices, up to the largest."""
         shape, dtype = self._shape, self._dtype
-        if dtype.kind == "b":
+        if dtype.kind == "b" and kind != "continuous":
             return Discrete(2, shape=shape, dtype=bool)
-        if dtype.kind != "f":
+        if kind == "discrete" or (dtype.kind != "f" and kind is None):
             start = self.low.clip(max=0).astype(np.int64)
             return Discrete(self.high.clip(min=0).astype(np.int64) - start + 1, start, shape=shape)
+        name = dtype.name if dtype.kind == "f" else "float32"
         if is_scaled or not self._count:
-            return Vector(shape, dtype.name, low=-1, high=1)
-        return Vector(shape, dtype.name, low=self.low, high=self.high)
+            return Vector(shape, name, low=-1, high=1)
+        return Vector(shape, name, low=self.low, high=self.high)
+
+    def refuse_doubts(self, label: str) -> None:
+        """Raise where the data's range would make a space that no model learns from."""
+        if not self._count:
+            return
+        low, high = self.low.min(), self.high.max()
+        if self._dtype.kind != "f" and max(high, 0) - min(low, 0) >= _MOST_CHOICES:
+            raise ValueError(
+                f"{label} holds integers from {low:g} to {high:g}, which may be positions or "
+                "unordered choices. Pass action_space='continuous' or action_space='discrete'"
+            )
+        usual = self._sample.usual_range()
+        widths, beyond = usual[1] - usual[0], np.stack([usual[0] - self.low, self.high - usual[1]])
+        # A joint that is mostly at rest may move as far as the others do.
+        is_stray = (beyond > _STRAY * widths) & (beyond > _STRAY / 4 * widths.max())
+        if self._dtype.kind == "f" and (is_stray := is_stray & (widths > 0)).any():
+            side, element = np.argwhere(is_stray)[0]
+            raise ValueError(
+                f"{label} holds {(self.low, self.high)[side][element]:g}, where nearly all its "
+                f"values lie from {usual[0, element]:g} to {usual[1, element]:g}. In bounds that "
+                "wide, a model could not tell the others apart. Correct it or leave its episode "
+                "out; if it is real, pass action_space='continuous'"
+            )
+
+    def is_within(self, spec: Spec) -> bool:
+        """Whether a replay of `spec`, which may be that of a stack, takes all these actions."""
+        extremes = np.stack([np.resize(x, spec.shape) for x in (self.low, self.high)])
+        if isinstance(spec, Discrete):
+            start, n = (np.resize(x, spec.shape) for x in (spec.start, spec.n))
+            return not self._count or bool(((start <= extremes) & (extremes < start + n)).all())
+        return (
+            (found := bounds(spec)) is None or not self._count or not found.are_far_from(extremes)
+        )
 
     def check(self, label: str, spec: Spec) -> None:
         """Refuse actions that cannot be in the units of `spec`, which may be that of a stack."""

@@ -105,6 +105,10 @@ class Unread:
         raise ValueError(f"expected numbers, found {self.reason}")
 
 
+class Lost(Unread):
+    """Stands for an observation that the dataset declares, and does not hold."""
+
+
 def positive(value: object, name: str) -> int:
     """`value` as an int. A whole float, such as 1e6, counts."""
     if isinstance(value, float) and value.is_integer():

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from worldnets.spaces.specs import Spec
 
 _RANGE_BYTES = 2**25  # read of each key
 _T = TypeVar("_T")
+Tallies = dict[str, actions.Tally]  # by column
 
 
 class Range(NamedTuple):
@@ -58,6 +59,7 @@ class Dataset:
         action_space: object = None,
         *,
         obs_keys: Sequence[str] | None = None,
+        action_keys: Sequence[str] | None = None,
         overrides: Mapping[str, Spec] | None = None,
         alignment: str | None = None,
         scaled_actions: bool | None = None,
@@ -71,6 +73,15 @@ class Dataset:
             )
         if obs_keys is not None and (obs_space is not None or isinstance(obs_keys, str)):
             raise ValueError("`obs_keys` takes a list of keys, and only without an `obs_space`.")
+        if isinstance(action_keys, str):
+            raise ValueError(f"`action_keys` takes a list of keys; write [{action_keys!r}].")
+        self._kind: actions.Kind | None = None
+        if isinstance(action_space, str):
+            if action_space not in get_args(actions.Kind):
+                raise ValueError(
+                    f"`action_space` is a space, 'continuous' or 'discrete'; got {action_space!r}."
+                )
+            self._kind, action_space = cast(actions.Kind, action_space), None
         if scaled_actions not in (None, True, False):
             raise ValueError(f"`scaled_actions` is True, False or None; got {scaled_actions!r}.")
         self.stride, size = positive(stride, "stride"), resizing.as_size(resize)
@@ -79,7 +90,8 @@ class Dataset:
         self._recordings = sources.recordings(source)
         if not (recordings := chunks.joined(self._recordings)):
             raise ValueError("The list of episodes or files is empty.")
-        first = recordings[0]
+        numbered = self._wanted(recordings)
+        first = numbered[0][1]
         if action_space is None and first.spaces:
             action_space = first.spaces[1]
         self._has_action_space = action_space is not None
@@ -89,13 +101,15 @@ class Dataset:
             with blame(first.label):
                 arrays = opener.open(first)
                 _, self._rule = self._recognise(first, arrays)
-                layout = Layout(first, arrays, self._rule, obs_space, declared, obs_keys, overrides)
-                self._tallies = {
-                    name: actions.Tally(arrays[key], self._rule.has_choice_column)
-                    for name, key in layout.actions.items()
-                }
+                layout = Layout(
+                    first, arrays, self._rule, obs_space, declared, obs_keys, action_keys, overrides
+                )
             self._layout, self._summary = layout, Summary(self._recordings, arrays, layout)
-            self._episodes = self._survey(recordings, opener)
+            self._episodes: list[Episode] = []
+            self._tallies: Tallies = {}
+            for episode in self._survey(numbered, opener):
+                self._episodes.append(episode)
+                self._tally(episode, opener, self._tallies)
 
         self._reader = StepReader(layout, self.stride, size is not None, self._rule.is_scaled)
         self.files = list(dict.fromkeys(each.file for each in self._recordings if each.file))
@@ -106,9 +120,9 @@ class Dataset:
         self.obs_space = layout.obs_space
         if size:
             self.obs_space = _mapped(self.obs_space, resizing.resized_spec, size)
-        self.action_space = declared or self._infer_actions()
-        if self.has_action and self.stride > 1:
-            self.action_space = _mapped(self.action_space, actions.stacked, self.stride)
+        self.action_space = (
+            self._blocked(declared) if declared else self._infer_actions(self._tallies)
+        )
         if declared:
             self._check_actions(_columns(self.action_space))
 
@@ -167,33 +181,90 @@ class Dataset:
             self._summary.note(writer, timeline, self._alignment is not None)
             yield timeline
 
-    def _survey(self, recordings: Iterable[Recording], opener: _Opener) -> list[Episode]:
-        """The chosen episodes, whose actions are tallied. No later recording is opened."""
-        wanted, count = self._numbers, 0
-        found: list[Episode] = []
-        for timeline in self._timelines(recordings, opener):
-            for number, episode in enumerate(timeline.episodes, count):
-                if wanted is None or number in wanted:
-                    found.append(episode)
-                    self._tally(episode, opener.open(episode.recording))
-            count += len(timeline.episodes)
-            if wanted and len(found) == len(wanted):
-                return found
-        if wanted:
-            raise ValueError(f"`episodes` has {max(wanted)}, but there are only {count}, from 0.")
+    def _wanted(self, recordings: Sequence[Recording]) -> list[tuple[int, Recording]]:
+        """Those that may hold a chosen episode, each with the episodes skipped before it.
+
+        The others may never have been downloaded.
+        """
+        found, count, skipped = list[tuple[int, Recording]](), 0, 0
+        for place, recording in enumerate(recordings):
+            if self._numbers is None or recording.episodes is None:
+                return [*found, (skipped, recording), *((0, x) for x in recordings[place + 1 :])]
+            if self._numbers.isdisjoint(range(count, count + recording.episodes)):
+                skipped += recording.episodes
+            else:
+                found, skipped = [*found, (skipped, recording)], 0
+            count += recording.episodes
+        if (highest := max(self._numbers or ())) >= count:
+            raise _too_few(highest, count)
         return found
 
-    def _tally(self, episode: Episode, arrays: Arrays) -> None:
-        with blame(episode.recording.label):
-            for name, key in self._layout.actions.items():
-                start = episode.first_action
-                for _, values in blocks(arrays[key], start, start + episode.steps):
-                    self._tallies[name].add(values)
+    def _survey(
+        self, numbered: Sequence[tuple[int, Recording]], opener: _Opener
+    ) -> Iterator[Episode]:
+        """The chosen episodes. No later recording is opened."""
+        wanted, count = self._numbers, 0
+        timelines = self._timelines((recording for _, recording in numbered), opener)
+        for (skipped, _), timeline in zip(numbered, timelines, strict=True):
+            for number, episode in enumerate(timeline.episodes, count + skipped):
+                if wanted is None or number in wanted:
+                    yield episode
+            count += skipped + len(timeline.episodes)
+            if wanted and count > max(wanted):
+                return
+        if wanted:
+            raise _too_few(max(wanted), count)
 
-    def _infer_actions(self) -> Schema:
-        specs = {name: tally.spec(self._rule.is_scaled) for name, tally in self._tallies.items()}
+    def _tally(self, episode: Episode, opener: _Opener, tallies: Tallies) -> None:
+        with blame(episode.recording.label):
+            arrays, start = opener.open(episode.recording), episode.first_action
+            for name, key in self._layout.actions.items():
+                if name not in tallies:
+                    tallies[name] = actions.Tally(arrays[key], self._rule.has_choice_column)
+                for _, values in blocks(arrays[key], start, start + episode.steps):
+                    tallies[name].add(values)
+
+    def _tallies_of(self, episodes: Sequence[Episode]) -> Tallies:
+        tallies: Tallies = {}
+        with _Opener() as opener:
+            for episode in episodes:
+                self._tally(episode, opener, tallies)
+        return tallies
+
+    def _infer_actions(self, tallies: Tallies) -> Schema:
+        specs = {name: x.spec(self._rule.is_scaled, self._kind) for name, x in tallies.items()}
         with blame(self._summary.place):
-            return _action_schema(naming.nested(specs, ["prev_action"]) if specs else Discrete(1))
+            space = naming.nested(specs, ["prev_action"]) if specs else Discrete(1)
+            return self._blocked(_action_schema(space))
+
+    def _blocked(self, space: Schema) -> Schema:
+        is_stacked = self.has_action and self.stride > 1
+        return _mapped(space, actions.stacked, self.stride) if is_stacked else space
+
+    def _refuse_doubts(self, tallies: Tallies) -> None:
+        if not (self._has_action_space or self._kind or self._rule.is_scaled):
+            with blame(self._summary.place):
+                for name, tally in tallies.items():
+                    tally.refuse_doubts(repr(self._layout.actions[name]))
+
+    def _action_spaces(
+        self, train: Sequence[Episode], test: Sequence[Episode]
+    ) -> tuple[Schema, Schema]:
+        """For the two sides of a split. Only `train` shapes the first."""
+        if self._has_action_space:
+            return self.action_space, self.action_space
+        self._refuse_doubts(tallies := self._tallies_of(train))
+        space = self._infer_actions(tallies)
+        specs = _columns(space)
+        misfits = [k for k, x in self._tallies_of(test).items() if not x.is_within(specs[k])]
+        for name in misfits:
+            if isinstance(specs[name], Discrete):
+                raise ValueError(
+                    f"{self._summary.place}: the held-out episodes have a choice of "
+                    f"{self._layout.actions[name]!r} beyond those of the others. Pass the "
+                    "environment's `action_space`, or hold out other episodes."
+                )
+        return space, self.action_space if misfits else space
 
     def _check_actions(self, specs: Mapping[str, Spec]) -> None:
         """Refuse actions that may not be in the units of these columns."""
@@ -238,6 +309,10 @@ class Dataset:
         for episode, rows in self._blocks(episodes, specs):
             with blame(episode.recording.label):
                 yield check(rows, len(rows["is_first"]))
+
+
+def _too_few(number: int, count: int) -> ValueError:
+    return ValueError(f"`episodes` has {number}, but there are only {count}, from 0.")
 
 
 def _episode_numbers(episodes: Iterable[int]) -> set[int]:

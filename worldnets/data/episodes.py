@@ -47,6 +47,7 @@ class Timeline:
 
     def __init__(self, recording: Recording, arrays: Arrays, layout: Layout, rule: Rule) -> None:
         self._arrays, self._layout, self.alignment = arrays, layout, rule.alignment
+        layout.check_facts(recording)
         self._length = layout.length(arrays, rule)
         self.flags, self.next_keys = Flags(arrays, self._length, rule), self._find_next_keys()
         spans = self._checked(self.flags.spans())

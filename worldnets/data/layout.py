@@ -8,13 +8,17 @@ import numpy as np
 
 from worldnets import _tree
 from worldnets.data import naming
-from worldnets.data.arrays import Array, Arrays, check_size, is_series, step_bytes
+from worldnets.data.arrays import Array, Arrays, Lost, check_size, is_series, step_bytes
 from worldnets.data.formats import hdf5
 from worldnets.data.recording import Recording
 from worldnets.data.writers import Rule
 from worldnets.spaces import Discrete, Schema
 from worldnets.spaces.nesting import space_children
 from worldnets.spaces.specs import Spec
+
+_LIKE_AN_ACTION = re.compile(
+    r"action|command|control|torque|(?<![a-z])(act|cmd|ctrl)(?![a-z])", re.I
+)
 
 
 class Layout:
@@ -23,6 +27,7 @@ class Layout:
     Attributes:
         obs, actions, extras: By column, such as "obs/image" or "prev_action".
         rewards: Likewise, with the one column "reward" or none.
+        goes_on: The key of `Rule.goes_on`, if the data has it.
         step_bytes: Of each column as it is stored.
         obs_space: Of the observations as they are stored.
     """
@@ -35,14 +40,22 @@ class Layout:
         obs_space: object,
         action_space: Schema | None,
         obs_keys: Sequence[str] | None,
+        action_keys: Sequence[str] | None,
         overrides: Mapping[str, Spec] | None,
     ) -> None:
         self._first, self._first_keys = first, set(arrays)
         self._is_default = obs_space is None and obs_keys is None
         self.extras = {key: key for key in arrays if key.startswith("extras/")}
-        self.actions = _find_actions(arrays, rule, action_space)
+        self._chooses_actions = action_keys is None
+        if action_keys is None:
+            self.actions = _find_actions(arrays, rule, action_space)
+        else:
+            self.actions = _named_actions(arrays, action_keys, action_space)
+        self.goes_on = rule.goes_on if rule.goes_on in arrays else None
         self.rewards = _find_rewards(arrays, rule)
         keys = self._candidates(arrays, rule) if obs_keys is None else list(obs_keys)
+        if action_keys is None and action_space is None:
+            self._refuse_lost_actions(arrays, rule, obs_keys)
         if self._is_default and first.spaces:
             obs_space = _numeric_part(first.spaces[0], arrays)
         if obs_space is None:
@@ -67,8 +80,43 @@ class Layout:
         free = (key for key in arrays if key not in taken and not naming.is_reserved(key))
         return [key for key in free if is_series(arrays[key]) and rule.uses(key)]
 
+    def _refuse_lost_actions(
+        self, arrays: Arrays, rule: Rule, obs_keys: Sequence[str] | None
+    ) -> None:
+        """An array that may hold actions is neither dropped nor taken for an observation."""
+        keys = [key for key in self._candidates(arrays, rule) if key not in (obs_keys or ())]
+        named = [key for key in keys if naming.is_observation(key)]
+        if self.actions:
+            taken = [*self.actions.values()]
+            others = [
+                k
+                for k in arrays
+                if re.fullmatch(rule.actions, k) and k not in taken and is_series(arrays[k])
+            ]
+            if others:
+                raise ValueError(
+                    f"it has {others} beside its actions. Pass action_keys={taken + others} to "
+                    f"read them all, or action_keys={taken} to leave them out"
+                )
+        elif others := [
+            key
+            for key in keys
+            if key not in named and not _is_frames(arrays[key])
+            if set(named) - {*naming.OBS[1:]} or obs_keys or _LIKE_AN_ACTION.search(key)
+        ]:
+            raise ValueError(
+                f"no array is called 'action', but it has {others[:20]}. Name the actions, as in "
+                f"action_keys={others[:1]}, or pass action_keys=[] if there are none"
+            )
+
     def _default_keys(self, arrays: Arrays, rule: Rule) -> list[str]:
         keys = self._candidates(arrays, rule)
+        for key, array in arrays.items():
+            if isinstance(array, Lost):
+                raise ValueError(
+                    f"it declares {key!r}, but has {array.reason}. Restore those, or pass "
+                    f"obs_keys={[k for k in keys if naming.is_observation(k)]} to leave it out"
+                )
         named = [key for key in arrays if naming.root(key) in naming.OBS]
         if named and not set(named) & set(keys):  # they must not give way to what lies beside
             _check_series(named[0], arrays[named[0]])
@@ -94,13 +142,26 @@ class Layout:
             )
         return group
 
+    def check_facts(self, recording: Recording) -> None:
+        """Refuse a recording of another robot, rate or order of joints than the first."""
+        for name, wanted in self._first.facts.items():
+            found = recording.facts.get(name)
+            is_read = isinstance(name, str) or name[0] in self.sources.values()
+            if is_read and found is not None and wanted is not None and found != wanted:
+                what = name if isinstance(name, str) else f"{name[1]} for {name[0]!r}"
+                raise ValueError(
+                    f"it has the {what} {found}, but {self._first.label} has {wanted}. Read them "
+                    "apart, or convert one"
+                )
+
     def length(self, arrays: Arrays, rule: Rule) -> int:
         """The observations in a recording, once its arrays have been seen to fit the first's."""
         for key in self.sources.values():
             if key not in arrays:
                 raise ValueError(f"{key!r} is missing, though {self._first.label} has it")
             _check_series(key, arrays[key])
-        more = [*_find_rewards(arrays, rule).values(), *_find_actions(arrays, rule, None).values()]
+        more = [*_find_rewards(arrays, rule).values()]
+        more += _find_actions(arrays, rule, None).values() if self._chooses_actions else []
         more += self._default_keys(arrays, rule) if self._is_default else []
         if more := [key for key in more if key not in self._first_keys]:
             raise ValueError(f"it has {more}, which {self._first.label} lacks. Leave one out")
@@ -152,12 +213,20 @@ def _find_actions(arrays: Arrays, rule: Rule, space: Schema | None) -> dict[str,
     keys = naming.action_keys(arrays)
     own = [key for key in arrays if re.fullmatch(rule.actions, key) and is_series(arrays[key])]
     if space is None and set(own) > set(keys):
-        return {f"prev_action/{key}": key for key in own}
+        return _named_actions(arrays, own, None)
     if space is None:
         return {"prev_action" + key.removeprefix(naming.root(key)): key for key in keys}
     if not keys and space == Schema(Discrete(1)):
         return {}
     return _locate(space, [*naming.ACTION, *map(naming.root, keys[:1])], arrays, keys or own)
+
+
+def _named_actions(arrays: Arrays, keys: Sequence[str], space: Schema | None) -> dict[str, str]:
+    if unknown := [key for key in keys if key not in arrays]:
+        raise ValueError(f"`action_keys` names {unknown}, but it has {list(arrays)[:50]}")
+    if space is not None and keys:
+        return _locate(space, [], {key: arrays[key] for key in keys}, keys)
+    return {"prev_action": keys[0]} if len(keys) == 1 else {f"prev_action/{k}": k for k in keys}
 
 
 def _locate(

@@ -42,6 +42,11 @@ def next_key(key: str) -> str:
     return f"next_{key}"
 
 
+def is_observation(key: str) -> bool:
+    """Whether the name says so."""
+    return root(key) in OBS or key.startswith("observation.")
+
+
 def is_reserved(key: str) -> bool:
     """Whether the name is that of an action, a reward, a flag, a log or an agent's own state."""
     return root(key) in _RESERVED or key.startswith(("log_", "next_", "next."))

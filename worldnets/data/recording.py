@@ -4,16 +4,20 @@ import functools
 import importlib
 import os
 import re
+import shutil
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
+from worldnets._files import refuse_pointer
 from worldnets.data.arrays import Arrays
+
+_MOST_COMPRESSION = 1000
 
 # What libraries raise on bad bytes.
 UNREADABLE = (
@@ -42,6 +46,9 @@ class Recording:
         spaces: The observation and action space that it declares.
         is_episode: Whether it is a group that holds one episode, whatever its flags say.
         tasks: The text of each value of its `task_index`.
+        facts: What must be the same in recordings that are read together, such as the frame rate.
+            A fact about one array is named `(key, what)`.
+        episodes: How many it holds, if that is known without opening it.
     """
 
     label: str
@@ -51,6 +58,8 @@ class Recording:
     spaces: tuple[object, object] | None = None
     is_episode: bool = False
     tasks: Mapping[int, str] = field(default_factory=dict)
+    facts: Mapping[str | tuple[str, str], object] = field(default_factory=dict)
+    episodes: int | None = None
 
 
 class BadData(ValueError):
@@ -91,9 +100,29 @@ def confined(folder: Path, landmark: str) -> Callable[[str], Path]:
     def locate(name: str) -> Path:
         if not any(map(Path(real(folder / name)).is_relative_to, homes)):
             raise BadData(f"{folder} names {name!r}, which lies outside it. Move the file into it.")
+        require_data(folder / name)
         return folder / name
 
     return locate
+
+
+def require_data(path: Path) -> None:
+    """`refuse_pointer`, whose complaint no other place is blamed for."""
+    try:
+        refuse_pointer(path)
+    except ValueError as error:
+        raise BadData(error) from None
+
+
+def check_claim(files: Sequence[Path], nbytes: int) -> None:
+    """Refuse arrays that are nearly all holes, and would fill more than the disk has."""
+    stats = [file.stat() for file in files]
+    stored = sum(min(x.st_size, 512 * getattr(x, "st_blocks", x.st_size)) for x in stats)
+    if nbytes > max(shutil.disk_usage(files[0]).free, _MOST_COMPRESSION * stored):
+        raise ValueError(
+            f"it claims {nbytes / 2**30:,.0f} GiB, more than its disk has free, but stores only "
+            f"{stored:,} bytes. Cut its arrays to the steps that were written"
+        )
 
 
 def natural_order(name: object) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from worldnets._files import PathLike, user_path
 from worldnets.data.formats import hdf5, lerobot, memory, minari, npz, zarr
-from worldnets.data.recording import Recording, natural_order
+from worldnets.data.recording import Recording, natural_order, require_data
 
 Source = PathLike | Iterable[object]
 
@@ -49,6 +49,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _of_file(path: Path, tasks: dict[int, str]) -> list[Recording]:
+    require_data(path)
     if lerobot.is_dataset(path):
         return lerobot.recordings(path, tasks)
     if folder := minari.data_folder(path):
@@ -62,6 +63,12 @@ def _of_file(path: Path, tasks: dict[int, str]) -> list[Recording]:
     raise ValueError(f"{path} is of no known format; {_FORMATS}.")
 
 
+def _identity(path: Path) -> object:
+    """The same for every path that leads to a file, through links of either kind."""
+    stat = path.stat()
+    return (stat.st_dev, stat.st_ino) if stat.st_ino else path.resolve()
+
+
 def recordings(source: Source) -> list[Recording]:
     """Files that are listed keep their order, and count once."""
     if hasattr(source, "iterate_episodes"):
@@ -70,14 +77,15 @@ def recordings(source: Source) -> list[Recording]:
         source = [source]
     found: list[Recording] = []
     tasks: dict[int, str] = {}  # of all datasets together
-    seen: set[Path] = set()
+    seen: set[object] = set()
     for number, item in enumerate(source):
         if isinstance(item, Recording):
             found.append(item)
         elif isinstance(item, str | os.PathLike):
-            new = [file for file in files(item) if file not in seen]
-            seen.update(new)
-            found += [recording for file in new for recording in _of_file(file, tasks)]
+            for file in files(item):
+                if (identity := _identity(file)) not in seen:
+                    seen.add(identity)
+                    found += _of_file(file, tasks)
         else:  # a generator may fill the same arrays again for its next episode
             copy = not isinstance(source, Sequence)
             found.append(memory.recording(item, f"Episode {number}", copy))

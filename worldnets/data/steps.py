@@ -57,6 +57,9 @@ class StepReader:
             if is_end:
                 rows["is_last"][-1], rows["is_terminal"][-1] = True, episode.is_terminal
                 rows["obs_missing"][-1] = self.has_placeholder(episode)
+            if layout.goes_on:
+                ends = arrays[layout.goes_on][self._leading_to(episode, times, episode.start)] == 0
+                rows["is_terminal"][not start :] = self._sums(ends) > 0
             for name, key in sources.items():
                 if name not in specs:  # a caller may drop columns on the way
                     continue
@@ -109,9 +112,12 @@ class StepReader:
         if not times.start and episode.first_reward > episode.start:
             opening = arrays[key][episode.first_reward - 1 : episode.first_reward].ravel()
             opening = np.where(np.isnan(opening), 0, opening)  # by which writers say "none"
-        values = arrays[key][self._leading_to(episode, times, episode.first_reward)].ravel()
-        sums = np.add.reduceat(values, np.arange(0, len(values), self._stride), dtype=np.float64)
-        return np.concatenate([opening, sums])
+        values = arrays[key][self._leading_to(episode, times, episode.first_reward)]
+        return np.concatenate([opening, self._sums(values)])
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        starts = np.arange(0, len(values), self._stride)
+        return np.add.reduceat(values.ravel(), starts, dtype=np.float64)
 
 
 def _as_whole(key: str, values: np.ndarray, spec: Spec) -> np.ndarray:

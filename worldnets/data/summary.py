@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from worldnets._text import printable
 from worldnets.data.arrays import Arrays, Unread
 from worldnets.data.episodes import Timeline
 from worldnets.data.layout import Layout
@@ -34,14 +35,19 @@ class Summary:
             k: f" ({x.reason})" if isinstance(x, Unread) else "" for k, x in arrays.items()
         }
         self._rules: dict[str, None] = {}  # an ordered set
-        self.has_terminal = False
+        self.has_terminal = layout.goes_on is not None
 
     def note(self, writer: str, timeline: Timeline, is_stated: bool) -> None:
         alignment = timeline.alignment
         if not self._rules:
             self.writer, self.alignment = writer, alignment or "before"
             self._flags, self._final = timeline.flags.keys, timeline.next_keys
-            used = {*self._layout.sources.values(), *self._flags.values(), *self._final}
+            used = {
+                *self._layout.sources.values(),
+                *self._flags.values(),
+                *self._final,
+                self._layout.goes_on,
+            }
             self.unused = [key for key in self._reasons if key not in used]
             has_keys = bool(self._flags.keys() & {"discount", "is_first"})
             self.is_like_dreamer = writer == "unknown" and alignment == "before" and has_keys
@@ -69,11 +75,12 @@ class Summary:
             "left out": [key + self._reasons[key] for key in self.unused],
         }
         table += [(name, _listed(items)) for name, items in lists.items() if items]
+        table = [(printable(name), printable(text)) for name, text in table]
         width = max(len(name) for name, _ in table)
         each = " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
         head = f"{len(lengths):,} episodes of {each} time steps, {sum(lengths):,} in all"
         return "\n".join(
-            [f"{self.place}: {head}", *(f"  {k:<{width}}  {text}" for k, text in table)]
+            [f"{printable(self.place)}: {head}", *(f"  {k:<{width}}  {text}" for k, text in table)]
         )
 
 

@@ -50,6 +50,7 @@ class Rule:
         actions: A pattern for the keys of the actions, if they have names of their own.
         is_scaled: Whether bounded actions are stored scaled to ±1.
         has_choice_column: Whether a single choice is stored with the shape `(1,)`.
+        goes_on: The key of an array that is 0 at a true end, past which the recording goes on.
     """
 
     alignment: str | None
@@ -59,6 +60,7 @@ class Rule:
     actions: str = ""
     is_scaled: bool = False
     has_choice_column: bool = False
+    goes_on: str | None = None
 
     def uses(self, key: str) -> bool:
         return not re.fullmatch(self.unused, key)
@@ -97,10 +99,13 @@ def _by_offsets(arrays: Arrays, length: int) -> Spans:
     return Spans(starts, starts + lengths)
 
 
-def _by_episode_terminals(arrays: Arrays, length: int) -> Spans:
-    if arrays["episode_terminals"].shape[:1] != (length,):
-        raise ValueError(f"'episode_terminals' must have {length} steps")
-    return between(where(arrays["episode_terminals"], lambda flags: flags != 0) + 1, length)
+def _by_flag(key: str, at_end: bool) -> Callable[[Arrays, int], Spans]:
+    def spans(arrays: Arrays, length: int) -> Spans:
+        if arrays[key].shape[:1] != (length,):
+            raise ValueError(f"{key!r} must have {length} steps")
+        return between(where(arrays[key], lambda flags: (flags != 0) == at_end) + 1, length)
+
+    return spans
 
 
 def _by_indices(arrays: Arrays, length: int) -> Spans:
@@ -112,7 +117,16 @@ def _by_indices(arrays: Arrays, length: int) -> Spans:
 _STABLE_WORLDMODEL = Rule(
     "dreamerv3", _by_offsets, "ep_len|ep_offset|id|render_time", "observations"
 )
-_D3RLPY = Rule("after", _by_episode_terminals, "episode_terminals", has_choice_column=True)
+_D3RLPY = Rule(
+    "after", _by_flag("episode_terminals", True), "episode_terminals", has_choice_column=True
+)
+_OGBENCH = Rule(
+    "after",
+    _by_flag("terminals", True),
+    "terminals|masks|valids|qpos|qvel|button_states|oracle_reps",
+    goes_on="masks",
+)
+_ROBOTWIN_LOGS = "joint_action/.*|pointcloud|observation/.*/((in|ex)trinsic_cv|cam2world_gl)"
 _LEROBOT_INDICES = r"timestamps?|(task_)?index|(annotation|complementary_info|actions?)\..*"
 
 RULES = {
@@ -127,6 +141,10 @@ RULES = {
     "d3rlpy 2": _D3RLPY,
     "D4RL": Rule("after"),
     "D4RL's antmaze": Rule("after", unused="terminals"),  # they only mark being near the goal
+    "OGBench": _OGBENCH,
+    "OGBench, compact": replace(_OGBENCH, spans=_by_flag("valids", False)),
+    # Its "actions" are the joints as they were at each observation.
+    "RoboTwin": Rule("before", _whole, _ROBOTWIN_LOGS, "observations", "joint_action/vector"),
     "robomimic or Isaac Lab": Rule("after"),
     "LIBERO": Rule("before"),
     "ALOHA": Rule("after", _whole, "compress_len", "state", "action|base_action"),
@@ -135,7 +153,7 @@ RULES = {
     "imitation": Rule("after", _by_indices, "indices|terminal"),  # a time limit sets `terminal` too
     "DreamerV1 or V2": Rule("before", _whole, "", "observations", is_scaled=True),
     "DreamerV3": Rule("dreamerv3", None, "id|consec", "observations", is_scaled=True),
-    "Crafter": Rule("before", _whole),
+    "Crafter": Rule("before", _whole, "semantic|player_pos|achievement_.*|ainventory_.*"),
     "prev_action": Rule("before"),
     "transitions": Rule("after"),
     "unknown": Rule(None),
@@ -175,12 +193,24 @@ def _by_keys(arrays: Arrays) -> str:
         return "DreamerV3"
     if has("image", "achievement_wake_up", "ainventory_health"):
         return "Crafter"
+    if has("joint_action/vector") and "observation" in map(naming.root, arrays):
+        return "RoboTwin"
+    if has("observations", "actions", "terminals") and _is_ogbench(arrays):
+        return "OGBench, compact" if has("valids") else "OGBench"
     if has("actions", "rewards", "terminals") and "observations" in map(naming.root, arrays):
         may_be_antmaze = has("timeouts") and not has("next_observations")
         return "D4RL's antmaze" if may_be_antmaze and _is_antmaze(arrays) else "D4RL"
     if any(naming.next_key(key) in arrays for key in arrays if not naming.is_reserved(key)):
         return "transitions"
     return "unknown"
+
+
+def _is_ogbench(arrays: Arrays) -> bool:
+    """Its `terminals` are time limits. Without `masks` it has no rewards, and equal episodes."""
+    if "timeouts" in arrays or "masks" in arrays or "valids" in arrays:
+        return "timeouts" not in arrays
+    lengths = np.diff(where(arrays["terminals"], lambda x: x != 0), prepend=-1)
+    return "rewards" not in arrays and ("qpos" in arrays or len(lengths) > len(set(lengths)) == 1)
 
 
 def _is_antmaze(arrays: Arrays) -> bool:

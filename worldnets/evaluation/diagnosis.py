@@ -9,8 +9,8 @@ _CLEARLY = 0.9  # an error below this fraction of the baseline's is more than no
 
 
 class Finding(NamedTuple):
-    """Its `kind` is "predicts", "loses", "constant", "not finite", "only reconstructs", "overfits",
-    "ignores actions" or "collapsed"."""
+    """Its `kind` is "predicts", "loses", "blurs", "constant", "not finite", "only reconstructs",
+    "overfits", "ignores actions" or "collapsed"."""
 
     kind: str
     key: str | None
@@ -27,7 +27,9 @@ def diagnose(
         trained_on: The same on its training episodes, to tell whether it overfits.
         has_actions: False for data without actions.
     """
-    findings = [x for key in held_out.errors for x in _of_key(key, held_out, trained_on)]
+    own = {key: trained_on.ratio(key) for key in held_out.errors} if trained_on else {}
+    own = {key: x for key, x in own.items() if held_out.ratio(key) > max(1.5 * x, x + 0.15)}
+    findings = [x for key in held_out.errors for x in _of_key(key, held_out, own)]
     gains = [
         errors["shuffled_actions"] / errors["prediction"]
         for errors in map(held_out.means, held_out.errors)
@@ -38,7 +40,7 @@ def diagnose(
             "The model ignores the actions: with those of other episodes its error is "
             f"{max(gains):.2f} times as large. Check the data's alignment. If actions follow from "
             "what is seen, as an expert's do, add random play; if each does little, keep every "
-            "n-th frame (--stride); or train longer."
+            "n-th frame (--stride)."
         )
         findings.append(Finding("ignores actions", None, text))
     if (embedding := held_out.embedding) is not None and embedding.has_collapsed:
@@ -51,7 +53,8 @@ def diagnose(
     return findings
 
 
-def _of_key(key: str, held_out: Report, trained_on: Report | None) -> list[Finding]:
+def _of_key(key: str, held_out: Report, overfitted: dict[str, float]) -> list[Finding]:
+    """Only the last has advice. `overfitted` has the ratios of such keys on the training data."""
     errors, ratio = held_out.means(key), held_out.ratio(key)
     name = "the embedding" if key == "dynamics" else repr(key)
     if not math.isfinite(errors["prediction"]):
@@ -61,23 +64,27 @@ def _of_key(key: str, held_out: Report, trained_on: Report | None) -> list[Findi
         text = f"A baseline is exact for {name}, which never changes. Leave it out (--keys)."
         return [Finding("constant", key, text)]
     against = f"both trivial baselines on {name}: its error is {ratio:.2f} times the better one's."
-    if ratio < 1:
+    # More training would mend the other faults, but worsen that one.
+    more = "Record more episodes" if overfitted else "Train longer (--updates)"
+    advice = None
+    if blur := held_out.blur(key):
+        text = (
+            f"The reconstruction of {name} is barely better than the mean frame, at {blur:.2f} "
+            f"times its error. The prediction has {ratio:.2f} times the better trivial baseline's."
+        )
+        findings, advice = [Finding("blurs", key, text)], f"{more}."
+    elif ratio < 1:
         findings = [Finding("predicts", key, f"The model beats {against}")]
     else:
-        advice = "Train longer (--updates), or try a larger --size."
-        findings = [Finding("loses", key, f"The model does not beat {against} {advice}")]
+        findings, advice = [Finding("loses", key, f"The model does not beat {against}")], f"{more}."
     seen = errors["reconstruction"] * ratio / max(errors["prediction"], 1e-300)
     if key.startswith("obs") and ratio > _CLEARLY and seen < 0.5:
-        text = (
-            f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it. "
-            "Train longer or on longer windows (--length). If the data does not tell what happens "
-            "next, add the keys that do, or predict fewer steps (--horizon)."
-        )
+        text = f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it."
         findings.append(Finding("only reconstructs", key, text))
-    if trained_on is not None and ratio > max(1.5 * (own := trained_on.ratio(key)), own + 0.15):
-        text = (
-            f"It overfits {name}: that ratio is {own:.2f} on its training episodes. Record more "
-            "episodes, or train for fewer updates."
-        )
+        advice = f"{more}, or add the keys that tell what happens next."
+    if key in overfitted:
+        text = f"It overfits {name}: that ratio is {overfitted[key]:.2f} on its training episodes."
         findings.append(Finding("overfits", key, text))
-    return findings
+        advice = f"{more}."
+    *others, last = findings
+    return [*others, last._replace(text=f"{last.text} {advice}") if advice else last]

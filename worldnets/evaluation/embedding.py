@@ -1,5 +1,6 @@
 """What an embedding holds. Its prediction error alone says little, since collapse lowers that."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 _WIDEST = 512  # wider features go through a random projection
-_RIDGES = 1e-6, 1e-4, 1e-2, 1.0
+_RIDGES = 1e-6, 1e-4, 1e-2, 1.0, 100.0
 
 
 class Embedding(NamedTuple):
@@ -51,30 +52,39 @@ def narrowed(features: Tensor) -> Tensor:
 
 
 def survey(
-    latents: Tensor, seen: Tensor, imagined: Tensor, vectors: Mapping[str, Tensor]
+    starts: Tensor, latents: Tensor, seen: Tensor, imagined: Tensor, vectors: Mapping[str, Tensor]
 ) -> Embedding:
-    """From `(W, T, ...)` windows in the order of time; `imagined` stands for their last steps.
+    """From `(W, T, ...)` windows and their first steps; `imagined` stands for their last steps.
 
-    A probe is fitted to the first half of the windows, and tested on the second.
+    A probe is fitted to the earlier windows, and tested on later ones that share no step with them.
     """
     rows = latents.flatten(0, 1).double().nan_to_num()
     singular = torch.linalg.svdvals(rows - rows.mean(0))
     shares = singular / singular.sum().clamp(min=1e-300)
     rank = float(torch.special.entr(shares).sum().exp())
-    half, ahead, probes = len(seen) // 2, slice(-imagined.shape[1], None), {}
-    for name, values in vectors.items():
+    ahead, probes = slice(-imagined.shape[1], None), {}
+    early, test = _apart(starts, starts.argsort(), seen.shape[1], 0.5)
+    fit, check = _apart(starts, early, seen.shape[1], 0.75)
+    has_enough = min(len(starts[part].unique()) for part in (fit, check, test)) >= 2
+    for name, values in vectors.items() if has_enough else ():
         values = values.reshape(*values.shape[:2], -1).double()
-        deviation = values.flatten(0, 1).std(0)
-        if half < 4 or not deviation.any():
+        if not (deviation := values.flatten(0, 1).std(0)).any():
             continue
         truth = values[..., deviation > 0] / deviation[deviation > 0]
-        guess = _ridge(seen[:half], truth[:half])
-        pairs = {"reconstruction": seen[half:, ahead], "prediction": imagined[half:]}
-        probes[name] = {
-            k: float((guess(x) - truth[half:, ahead]).square().mean()) for k, x in pairs.items()
-        }
+        errors = [
+            _ridge(seen[fit], truth[fit], k).error(seen[check], truth[check]) for k in _RIDGES
+        ]
+        guess = _ridge(seen[early], truth[early], _RIDGES[errors.index(min(errors))])
+        pairs = {"reconstruction": seen[test, ahead], "prediction": imagined[test]}
+        probes[name] = {k: guess.error(x, truth[test, ahead]) for k, x in pairs.items()}
     spread, magnitude = rows.var(0, correction=0).mean().sqrt(), rows.square().mean().sqrt()
     return Embedding(float(spread), float(magnitude), rank, probes)
+
+
+def _apart(starts: Tensor, order: Tensor, length: int, share: float) -> tuple[Tensor, Tensor]:
+    """The first `share` of the windows in `order`, and those that begin after all of these end."""
+    early = order[: math.ceil(share * len(order))]
+    return early, order[starts[order] >= starts[early[-1]] + length]
 
 
 class _Linear(NamedTuple):
@@ -82,24 +92,14 @@ class _Linear(NamedTuple):
     weight: Tensor
     bias: Tensor
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x.double() - self.centre) @ self.weight + self.bias
+    def error(self, x: Tensor, y: Tensor) -> float:
+        return float(((x.double() - self.centre) @ self.weight + self.bias - y).square().mean())
 
 
-def _ridge(x: Tensor, y: Tensor) -> _Linear:
-    """The last quarter of the windows chooses the penalty."""
-
-    def solve(windows: slice, penalty: float) -> _Linear:
-        inputs, targets = (z[windows].flatten(0, 1).double().nan_to_num() for z in (x, y))
-        centred = inputs - inputs.mean(0)
-        gram = centred.T @ centred
-        ridge = (penalty * gram.diagonal().mean() + 1e-12) * torch.eye(len(gram))
-        return _Linear(
-            inputs.mean(0), torch.linalg.solve(gram + ridge, centred.T @ targets), targets.mean(0)
-        )
-
-    cut = 3 * len(x) // 4
-    best = min(
-        _RIDGES, key=lambda k: float((solve(slice(cut), k)(x[cut:]) - y[cut:]).square().mean())
-    )
-    return solve(slice(None), best)
+def _ridge(x: Tensor, y: Tensor, penalty: float) -> _Linear:
+    inputs, targets = (z.flatten(0, 1).double().nan_to_num() for z in (x, y))
+    centred = inputs - inputs.mean(0)
+    gram = centred.T @ centred
+    ridge = (penalty * gram.diagonal().mean() + 1e-12) * torch.eye(len(gram))
+    weight = torch.linalg.solve(gram + ridge, centred.T @ targets)
+    return _Linear(inputs.mean(0), weight, targets.mean(0))

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from worldnets._text import printable
 from worldnets.evaluation.picture import BLUE, FAINT, INK, ORANGE, Picture, Scene
 
 _MOST_ELEMENTS = 6
@@ -34,7 +35,7 @@ class _Page:
         self.figure.subplots_adjust(0.08, 0.6 * self.inch, 0.98, 1 - 1.5 * self.inch, 0.25, 0.4)
         for drop, words, size, colour in (0.4, title, 17, INK), (0.68, caption, 10.5, FAINT):
             y = 1 - drop * self.inch
-            self.figure.text(0.022, y, words, size=size, color=colour, parse_math=False)
+            self.figure.text(0.022, y, printable(words), size=size, color=colour, parse_math=False)
         for axes in self.axes.flat:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             axes.spines[["top", "right"]].set_visible(False)
@@ -110,7 +111,7 @@ def errors(by_key: Mapping[str, Mapping[str, Tensor]], title: str, caption: str)
     for axes, (name, kinds) in zip(page.axes.flat, by_key.items(), strict=False):
         for kind, style in _ERROR_STYLES.items():
             _plot(axes, np.arange(1, len(kinds[kind]) + 1), kinds[kind], style)
-        axes.set_title(name, loc="left", size=11, parse_math=False)
+        axes.set_title(printable(name), loc="left", size=11, parse_math=False)
         axes.set(xlabel="steps ahead", ylim=(0, None))
     for axes in page.axes.flat[len(by_key) :]:
         axes.set_visible(False)
@@ -128,7 +129,7 @@ def history(
         axes.plot(steps, values, ".-", color=ORANGE, lw=0.8, ms=4)
         is_wide = len(values) and 0 < 30 * values.min() < values.max() and "loss" in name
         axes.set(xlabel=unit, yscale="log" if is_wide else "linear")
-        axes.set_title(name, loc="left", size=11, parse_math=False)
+        axes.set_title(printable(name), loc="left", size=11, parse_math=False)
     for axes in page.axes.flat[len(series) :]:
         axes.set_visible(False)
     page.canvas.draw()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from worldnets._text import printable
 from worldnets.evaluation.embedding import Embedding
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.picture import Picture, Scene
@@ -43,6 +44,13 @@ class Report:
         baseline = min(mean["last_value"], mean["mean_value"])
         return mean["prediction"] / baseline if baseline else math.inf
 
+    def blur(self, key: str) -> float | None:
+        """An image's reconstruction error over the mean frame's, if it is barely any better."""
+        mean = self.means(key)
+        is_image = isinstance(self._shown[key].spec, Image) and mean["mean_value"] > 0
+        share = mean["reconstruction"] / mean["mean_value"] if is_image else 0
+        return share if share > 0.5 else None
+
     def draw(
         self, key: str | None = None, *, animated: bool = False, title: str | None = None
     ) -> Picture:
@@ -65,8 +73,7 @@ class Report:
         _require_extra()
         from worldnets.evaluation import plots
 
-        errors = {_printable(name): kinds for name, kinds in self.errors.items()}
-        return plots.errors(errors, "Prediction error", self._method())
+        return plots.errors(self.errors, "Prediction error", self._method())
 
     def _method(self) -> str:
         return f"{self.windows} windows: {self.context} steps seen, then {self.horizon} predicted."
@@ -79,6 +86,8 @@ class Report:
         if not math.isfinite(ratio):
             return "cannot beat the baselines, since the value never changes"
         quality = "beats both baselines" if ratio < 1 else "does not beat both baselines"
+        if ratio < 1 and self.blur(key):
+            quality = "is barely better than the mean frame"
         actions = "uses the actions" if shuffled > USES_ACTIONS * error else "ignores the actions"
         factor = f" (shuffled: {shuffled / error:.2f} times the error)" if error else ""
         return f"{quality} ({ratio:.2f} of the better one's error), and {actions}{factor}"
@@ -86,11 +95,11 @@ class Report:
     def __repr__(self) -> str:
         rows = [["", *(kind.replace("_", " ") for kind in next(iter(self.errors.values())))]]
         for name, kinds in self.errors.items():
-            label = _printable(name) + " (missed)" * isinstance(self._shown[name].spec, Discrete)
+            label = printable(name) + " (missed)" * isinstance(self._shown[name].spec, Discrete)
             rows.append([label, *(f"{errors.mean():.3g}" for errors in kinds.values())])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        verdicts = [f"{_printable(name)} {self._verdict(name)}." for name in self.errors]
+        verdicts = [f"{printable(name)} {self._verdict(name)}." for name in self.errors]
         verdicts += [] if self.embedding is None else [str(self.embedding)]
         return "\n".join([f"Mean squared error on {self._method()}", *table, *verdicts])
 
@@ -137,10 +146,6 @@ def _after(reconstruction: Tensor, dream: Tensor, context: int) -> Tensor:
     return torch.cat((reconstruction[:, :context], dream), 1).float()
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
-
-
 def _require_extra() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("Pictures need an extra: pip install 'worldnets[pictures]'.")
@@ -151,8 +156,8 @@ def draw_scene(scene: Scene, animated: bool) -> Picture:
     _require_extra()
     from worldnets.evaluation import plots, strips
 
-    dreamt = {_printable(str(label)): x for label, x in scene.dreamt.items()}
-    scene = scene._replace(title=_printable(scene.title), dreamt=dreamt)
+    dreamt = {printable(str(label)): x for label, x in scene.dreamt.items()}
+    scene = scene._replace(title=printable(scene.title), dreamt=dreamt)
     if isinstance(scene.spec, Image):
         return (strips.animation if animated else strips.still)(scene, scene.spec)
     return (plots.animation if animated else plots.still)(scene)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from worldnets.evaluation.embedding import narrowed, survey
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.report import Report
+from worldnets.evaluation.windows import Windows
 from worldnets.layers.base import as_size, unwrap
 from worldnets.model import Model
 from worldnets.observations import keys
 from worldnets.replay import SequenceReplay
 from worldnets.spaces import Discrete, Image, Vector
-from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.states import map_tensors, select
 
@@ -67,21 +67,21 @@ def evaluate(
     means: dict[str, Tensor] = {}
     shown: dict[str, Forecast] = {}
     probed: list[tuple[Any, ...]] = []
+    source, ahead = Windows(replay, context + horizon, rng), slice(context, None)
     for done in range(0, windows, batch_size):
-        # One window more than is scored, so that each can borrow the actions of the next.
-        count = min(batch_size, windows - done) + 1
-        drawn = replay._batch(count, context + horizon, None, rng, within_episode=True)
-        results, (seen, imagined, _) = _forecast_twice(model, drawn, context)
+        drawn, borrowed = source.draw(min(batch_size, windows - done))
+        plans = [select(x, slice(None), ahead) for x in (drawn["prev_action"], borrowed)]
+        results, (seen, imagined, _) = forecast(model, drawn, context, plans)
         if not model.reconstructs if probe is None else probe:
             leaves = replay.obs_space.flatten(drawn["obs"])
             vectors = {
-                replay.obs_space.label(k): x[:-1]
+                replay.obs_space.label(k): x
                 for k, x in leaves.items()
                 if isinstance(replay.obs_space.leaves[k], Vector)
             }
             probed.append(
                 (
-                    drawn["index"][:-1, 0],
+                    drawn["index"][:, 0],
                     *map(narrowed, (model.latent(seen), seen, imagined)),
                     vectors,
                 )
@@ -104,18 +104,8 @@ def evaluate(
     }
     embedding = None
     if probed:
-        times, *parts = map_tensors(lambda *xs: torch.cat(xs), *probed)
-        embedding = survey(*select(parts, times.argsort()))
+        embedding = survey(*map_tensors(lambda *xs: torch.cat(xs), *probed))
     return Report(means_by_kind, context, horizon, windows, shown, embedding)
-
-
-def _forecast_twice(
-    model: Model, drawn: Batch, context: int
-) -> tuple[dict[str, Forecast], list[Tensor]]:
-    """All windows but the last, under their own actions and under the next window's."""
-    own, borrowed, ahead = slice(-1), slice(1, None), slice(context, None)
-    plans = [select(drawn["prev_action"], rows, ahead) for rows in (own, borrowed)]
-    return forecast(model, select(drawn, own), context, plans)
 
 
 def _guesses(result: Forecast, mean: Tensor, context: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from worldnets._files import PathLike, atomic_path, user_path
+from worldnets._files import PathLike, atomic_path, refuse_pointer, user_path
 from worldnets._version import __version__
 from worldnets.io import blueprint, folders, pickles
 from worldnets.layers.base import COMPILED, Module, Upgrading, unwrap
@@ -240,6 +240,7 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     target = None if into is None else _saved_kind(into, "wn.load(path, into=model)")
     if user_path(path).is_dir():
         return _newest(user_path(path), device, into)
+    refuse_pointer(user_path(path))
     if pickles.is_pickle(user_path(path)):
         found = pickles.read(user_path(path))
         restored = {k: _restore(*saved, path, target, device) for k, saved in found.items()}

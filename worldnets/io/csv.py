@@ -9,14 +9,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike, atomic_path
+from worldnets._files import PathLike, atomic_path, refuse_pointer, user_path
 from worldnets.io.csv_cells import NUMBER, WORD, is_heading, is_number, limits, parse, plain_digits
-from worldnets.io.text import read_text
 from worldnets.spaces.values import as_tensor
 
 __all__ = ["load_csv", "save_csv"]
 
 MAX_BYTES = 256 * 2**20
+
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -72,13 +73,33 @@ def load_csv(
         raise ValueError(f"`delimiter` must be one character, such as ';'; got {delimiter!r}.")
     if skip_rows is not None and skip_rows < 0:
         raise ValueError(f"`skip_rows` counts lines, so it cannot be {skip_rows}.")
-    text = plain_digits(read_text(path, max_bytes, encoding))
+    text = plain_digits(_read_text(path, max_bytes, encoding))
     table = _Table(path, text, skip_rows, delimiter, decimal)
     if dtype.is_floating_point and delimiter is None and decimal is None:
         table.refuse_split_fractions()
     if skip_rows is None:
         table.refuse_numbered_header()
     return table.read(dtype)
+
+
+def _read_text(path: PathLike, max_bytes: int, encoding: str | None) -> str:
+    import chardet
+
+    refuse_pointer(file := user_path(path))
+    with open(file, "rb") as stream:
+        if file.stat().st_size > max_bytes or len(data := stream.read(max_bytes + 1)) > max_bytes:
+            raise ValueError(f"{path} is over the limit of {max_bytes:,} bytes. Raise `max_bytes`.")
+    name = (
+        encoding
+        or chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_bytes)["encoding"]
+    )
+    try:
+        return data.decode(name, "replace")  # which matters only in a cell, and is refused there
+    except (TypeError, LookupError):
+        raise ValueError(
+            f"{path} is not text in the encoding {name!r}. If it is a workbook, export it as CSV; "
+            "if it is text, pass its `encoding`."
+        ) from None
 
 
 class _Table:

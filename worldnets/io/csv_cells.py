@@ -18,8 +18,10 @@ WORD = re.compile(r"[+-]?(?:nan|inf(?:inity)?)|true|false", re.I | re.A)
 _MISSING = re.compile(r"n/?a|<na>|null|none|missing|error|#[a-z/0]+[!?]?", re.I)
 _LABEL = re.compile(r"^[^\W\d]|[^\W\d]{3}")
 _ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")
-# A typeset minus, and the full-width signs and digits of East Asian keyboards.
-_LOOKALIKES = {0x2212: "-"} | {ord(char) + 0xFEE0: char for char in "+-.0123456789"}
+# A typeset minus, the marks at the start and end of a file, and East Asian full-width digits.
+_LOOKALIKES = {0x2212: "-", 0xFEFF: "", 0x1A: ""} | {
+    ord(char) + 0xFEE0: char for char in "+-.0123456789"
+}
 
 
 def plain_digits(text: str) -> str:

@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike
+from worldnets._files import PathLike, refuse_pointer
 from worldnets.layers.base import Module
 
 
 def read_tensors(path: Path, inner: str | None = None) -> dict[str, Tensor]:
     """The tensors of a `state_dict` from `torch.save`, which may lie under the key `inner`."""
     open(path, "rb").close()  # for Python's own errors about a missing file or a folder
+    refuse_pointer(path)
     try:
         saved = torch.load(path, "cpu", weights_only=True)
         saved = saved.get(inner, saved)

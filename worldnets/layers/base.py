@@ -102,6 +102,20 @@ def frozen_parts(module: nn.Module) -> list[nn.Module]:
     return [module] if learning and module.training else []
 
 
+def resting(model: nn.Module) -> AbstractContextManager[None]:
+    """In the block, frozen parts keep their statistics, and under `no_grad` all parts do."""
+    if not torch.is_grad_enabled():
+        return evaluating(*[model] * model.training)
+    is_partly_frozen = not all(weight.requires_grad for weight in model.parameters())
+    return evaluating(*frozen_parts(model) if is_partly_frozen else ())
+
+
+def learns(module: nn.Module) -> bool:
+    """Whether a loss that is computed now can train any of its weights."""
+    is_open = module.training and torch.is_grad_enabled()
+    return is_open and any(weight.requires_grad for weight in module.parameters())
+
+
 def keeping_random_state(*models: nn.Module) -> AbstractContextManager[None]:
     """After the block, the generators that `models` draw from are as they were before it."""
     return torch.random.fork_rng(

@@ -5,13 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worldnets.layers.base import Upgrading
+from worldnets._private import is_transformed
+from worldnets.layers.base import Upgrading, learns
 
 UNLIMITED = 2**31
 
 
+class _Noting(torch.autograd.Function):
+    """The identity, whose backward pass raises `steps` to `length`."""
+
+    @staticmethod
+    def forward(x: Tensor, steps: Tensor, length: int) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+        _, ctx.steps, ctx.length = inputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        ctx.steps.clamp_(min=ctx.length)
+        return grads[0], None, None
+
+
 class TrainedLength(Upgrading):
-    """The longest sequence that a loss was computed on, in training mode and with gradients.
+    """The longest sequence that a loss has sent gradients back through, in training mode.
 
     Models train on short windows and then act for whole episodes. A layer that then looked further
     back would meet distances and sums that it has never seen.
@@ -29,11 +47,10 @@ class TrainedLength(Upgrading):
     def reset_parameters(self) -> None:
         self.steps.zero_()
 
-    def note(self, length: int, learner: nn.Module) -> None:
-        """Count a loss on sequences of `length` steps, unless `learner` is frozen."""
-        learns = any(weight.requires_grad for weight in learner.parameters())
-        if learns and self.training and torch.is_grad_enabled():
-            self.steps.clamp_(min=length)
+    def note(self, x: Tensor, length: int, learner: nn.Module) -> Tensor:
+        """`x`, whose backward pass counts as training on `length` steps, if `learner` learns."""
+        is_counted = self.training and learns(learner) and not is_transformed()
+        return _Noting.apply(x, self.steps, length) if is_counted else x
 
     def forward(self) -> Tensor:
         """The limit, as a scalar on the device."""

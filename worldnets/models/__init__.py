@@ -2,7 +2,7 @@
 
 from worldnets.models import dreamer, dreamer4, jepa, tdmpc2
 from worldnets.models.dreamer import presets
-from worldnets.registry import register_model
+from worldnets.registry import PAPERS, register_model
 
 register_model("dreamer_v1", dreamer.builder(presets.dreamer_v1))
 register_model("dreamer_v2", dreamer.builder(presets.dreamer_v2))
@@ -15,3 +15,5 @@ register_model("dreamer4", dreamer4.Dreamer4.create)
 register_model("tdmpc2", tdmpc2.TDMPC2Model.create)
 register_model("lewm", jepa.LeWM.create)
 register_model("dino_wm", jepa.DinoWM.create)
+
+PAPERS |= dreamer.PAPERS | tdmpc2.PAPERS

@@ -154,6 +154,16 @@ def is_bounded(spec: Spec) -> bool:
     )
 
 
+def open_elements(space: Schema) -> tuple[bool, ...]:
+    """For each entry of the code, whether it lacks a finite bound."""
+    flags: list[bool] = []
+    for spec in action_specs(space).values():
+        low, high = (spec.low, spec.high) if isinstance(spec, Vector) else (0, 0)
+        is_open = np.less_equal(low, -_UNBOUNDED) | np.greater_equal(high, _UNBOUNDED)
+        flags += np.resize(is_open, spec.width).tolist()
+    return tuple(flags)
+
+
 def with_old_clipping(description: dict[str, Any]) -> dict[str, Any]:
     """A model that was stored without `clip_unbounded` clipped its unbounded actions too."""
     specs = Schema.from_json(description["action_space"]).leaves.values()

@@ -13,7 +13,12 @@ from worldnets._tensors import constant, noise_like, violated
 from worldnets.functional import upcast
 from worldnets.layers.base import as_size
 from worldnets.model import Draw, Model
-from worldnets.observations.actions import action_specs, decode_actions, encode_actions
+from worldnets.observations.actions import (
+    action_specs,
+    decode_actions,
+    encode_actions,
+    open_elements,
+)
 from worldnets.spaces import Discrete
 from worldnets.spaces.values import as_tensor, common_lead
 from worldnets.states import Lead, State, expand, features_of, lead_of, select
@@ -61,7 +66,7 @@ class Planner:
     """End a plan where termination is likelier than not, in place of weighing by its chance."""
     published: bool = False
     """Search as the papers do. Otherwise the current mean is always a candidate, a deviation at
-    most halves in an iteration, unbounded actions stay near 0, and a goal counts on every step."""
+    most halves in an iteration, an unbounded one may grow, and a goal counts on every step."""
 
     _std_range: ClassVar[tuple[float, float]]  # the deviation starts at its upper end
 
@@ -125,13 +130,7 @@ class Planner:
             scores, best = every.topk(self.elites)
             elites = encode_actions(space, actions).take_along_dim(best[..., None, None], -3)
             weights = self._weights(scores)[..., None, None]
-            mean = (weights * elites).sum(-3)
-            variance = (weights * (elites - mean.unsqueeze(-3)).square()).sum(-3)
-            std = (
-                variance.sqrt()
-                .maximum(std * (0 if self.published else 0.5))
-                .clamp(*self._std_range)
-            )
+            mean, std = self._refit(mean, std, elites, weights)
         message = "No plan has a finite score"
         if violated(scores[..., 0].isfinite().all(), message):
             raise ValueError(f"{message}. Check the state, the weights and the cost for NaN.")
@@ -139,6 +138,18 @@ class Planner:
             mean[..., 0, :], std[..., 0, :], elites[..., 0, :], scores, sample, generator
         )
         return decode_actions(space, first), mean
+
+    def _refit(
+        self, mean: Tensor, std: Tensor, elites: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The elites' mean and deviation. An unbounded value's also counts how far it has moved."""
+        moved = (weights * elites).sum(-3)
+        spread = (weights * (elites - moved.unsqueeze(-3)).square()).sum(-3).sqrt()
+        if self.published:
+            return moved, spread.clamp(*self._std_range)
+        spread = spread.maximum(std / 2).clamp(*self._std_range)
+        is_open = constant(open_elements(self.model.action_space), torch.bool, mean)
+        return moved, torch.where(is_open, spread.maximum((moved - mean).abs()), spread)
 
     def _weights(self, scores: Tensor) -> Tensor:
         """Of the elites, `(*B, elites)`."""
@@ -187,7 +198,6 @@ class Planner:
         count = self.candidates - self._proposals - (0 if self.published else 1)
         mean = mean.unsqueeze(-3).expand(*mean.shape[:-2], count, *mean.shape[-2:])
         normal = mean + std.unsqueeze(-3) * noise_like(torch.randn, mean, generator)
-        normal = normal if self.published else normal.clamp(-1, 1)  # decoding clips to any bounds
         gumbel = -(-noise_like(torch.rand, mean, generator).clamp(min=1e-20).log()).log()
         return torch.where(is_choice, mean.clamp(min=1e-20).log() + gumbel, normal)
 
@@ -221,6 +231,8 @@ class Planner:
             raise ValueError("A published search to a goal takes no `bonus`; leave one out.")
         space = self.model.obs_space
         leaves, found = space.tensors(goal, partial=True)
+        if len(leaves) < len(space.leaves):  # a whole observation may hold more, as for `step`
+            space.require(space.keys_of(goal), "goal")
         if found:
             common_lead({"the state": lead, "`goal`": found})
         encoded = self.model.encode_goal(space.unflatten(leaves))

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from worldnets._files import PathLike, user_path
+from worldnets._meter import meter
 from worldnets.data import sources
 from worldnets.data.dataset import Dataset
 from worldnets.data.episodes import Episode
 from worldnets.data.recording import Recording
 from worldnets.replay.sequences import SequenceReplay
+from worldnets.spaces import Schema
 
 
 class EpisodeFolder(Dataset):
@@ -25,7 +27,9 @@ class EpisodeFolder(Dataset):
             dict of arrays with time first.
         obs_space, action_space: Of one step as it is stored; inferred if left out. Float actions
             are then bounded by their range, and without actions the space is `Discrete(1)`.
-        obs_keys: The arrays that are observations, in place of the format's own choice.
+            "continuous" or "discrete" in place of an action space says which kind to infer.
+        obs_keys, action_keys: The arrays that are observations or actions, in place of the
+            format's own choice.
         overrides: Specs by key, in place of inferred observation specs.
         alignment: What entry `t` means where there are as many actions as observations. "before":
             the action and reward led to observation `t`. "after": they, and the flags, followed
@@ -62,7 +66,8 @@ class EpisodeFolder(Dataset):
         With a `directory` it is on disk, and may be larger than memory. `progress` switches the
         bar on or off; by default it appears after two seconds.
         """
-        return self._replay(self._choose(files), directory, seed, progress)
+        self._refuse_doubts(self._tallies)
+        return self._replay(self._choose(files), self.action_space, directory, seed, progress)
 
     def split(
         self,
@@ -72,7 +77,11 @@ class EpisodeFolder(Dataset):
         seed: int | None = None,
         progress: bool | None = None,
     ) -> tuple[SequenceReplay, SequenceReplay]:
-        """Replays to train and test on: the last `held_out` episodes, a fraction or a count."""
+        """Replays to train and test on: the last `held_out` episodes, a fraction or a count.
+
+        An inferred action space comes from the training episodes alone, so build the model from the
+        first replay's.
+        """
         total = len(self)
         count = held_out if held_out >= 1 else min(math.ceil(round(held_out * total, 9)), total - 1)
         if not 1 <= count < total or count % 1 or (held_out == 1 and isinstance(held_out, float)):
@@ -81,7 +90,8 @@ class EpisodeFolder(Dataset):
                 "Pass a fraction between 0 and 1, or a smaller count."
             )
         parts = self._episodes[: -int(count)], self._episodes[-int(count) :]
-        train, test = (self._replay(part, directory, seed, progress) for part in parts)
+        sides = zip(parts, self._action_spaces(*parts), strict=True)
+        train, test = (self._replay(*side, directory, seed, progress) for side in sides)
         return train, test
 
     def add_to(
@@ -102,6 +112,8 @@ class EpisodeFolder(Dataset):
                 f"The replay takes {sorted(wanted)}, but the files give {sorted(held)}. Pass "
                 "replay.obs_space and replay.action_space to EpisodeFolder."
             )
+        if replay.action_space == self.action_space:
+            self._refuse_doubts(self._tallies)
         self._check_actions(specs)
         self._fill(replay, chosen, progress, is_trial=True)
         self._fill(replay, chosen, progress)
@@ -125,12 +137,13 @@ class EpisodeFolder(Dataset):
     def _replay(
         self,
         chosen: list[Episode],
+        action_space: Schema,
         directory: PathLike | None,
         seed: int | None,
         progress: bool | None,
     ) -> SequenceReplay:
         capacity = sum(map(self._reader.length, chosen))
-        replay = SequenceReplay(self.obs_space, self.action_space, capacity, 1, directory, seed)
+        replay = SequenceReplay(self.obs_space, action_space, capacity, 1, directory, seed)
         self._fill(replay, chosen, progress)
         return replay
 
@@ -141,12 +154,9 @@ class EpisodeFolder(Dataset):
         progress: bool | None,
         is_trial: bool = False,
     ) -> None:
-        from tqdm import tqdm
-
         columns, total = replay._columns, sum(map(self._reader.length, chosen))
         title = "Checking episodes" if is_trial else "Loading episodes"
-        shown = {"disable": progress is False, "delay": 0 if progress else 2}
-        with tqdm(desc=title, total=total, unit="step", **shown) as bar, replay._ring.lock:
+        with meter(title, total, "step", shown=progress) as bar, replay._ring.lock:
             for rows in self._read(chosen, columns.specs, columns.check_rows):
                 if not is_trial:
                     replay._append_block(rows)

@@ -31,6 +31,12 @@ def available_memory() -> int | None:
                     with suppress(OSError, ValueError):
                         file = Path(f"/sys/fs/cgroup/{controller}/{folder}/{name}")
                         limits.append(int(file.read_text()))
+    with suppress(OSError, ImportError, StopIteration):  # as `ulimit -d` sets it
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) >= 0:
+            status = Path("/proc/self/status").read_text().splitlines()
+            limits.append(limit - 1024 * next(int(x.split()[1]) for x in status if "VmData" in x))
     return min(limits, default=None)
 
 

@@ -148,6 +148,11 @@ class SequenceReplay(RowStore):
             elif not missing.all():
                 yield values[~missing]
 
+    def _episodes(self) -> tuple[np.ndarray, ...]:
+        """The lane, the first step and the real observations of every episode."""
+        with self._ring.lock:
+            return windows.episodes(self._ring, self._ring.start, self._ring.stop)
+
     def _tensors(self, rows: Rows, device: Device) -> Any:
         tensors = {name: torch.from_numpy(value) for name, value in rows.items()}
         if device is not None:

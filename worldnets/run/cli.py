@@ -6,17 +6,22 @@ import ctypes
 import importlib
 import math
 import platform
+import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from worldnets._text import printable
 from worldnets._version import __version__
 from worldnets.registry import list_models
 
-DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "overwrite": True, "updates": 1800}
+DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "demo": True, "updates": 1800}
 _EXTRAS = ("gymnasium", "matplotlib", "PIL", "pygame")
+_FLAGS = {"obs_keys": "--keys", "action_keys": "--action-keys", "action_space": "--action-space"}
+_FLAGS |= {"alignment": "--alignment", "scaled_actions": "--scaled-actions"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,6 +97,9 @@ def _add_shared(add: Callable[..., object]) -> None:
 
 def _add_reading(add: Callable[..., object]) -> None:
     add("--keys", nargs="+", help="the arrays that are observations")
+    add("--action-keys", nargs="*", help="the arrays that are actions")
+    add("--action-space", choices=["continuous", "discrete"], help="if the data does not tell")
+    add("--scaled-actions", action=_Switch, help="whether actions are stored scaled to ±1")
     add(
         "--alignment",
         choices=["before", "after", "dreamerv3", "rlds"],
@@ -107,7 +115,7 @@ def _add_fit(add: Callable[..., object]) -> None:
     add("--resize", type=_count, metavar="SIDE", help="of the frames")
     add("--frames", type=_count, help="of random play; 7,000 by default")
     add("--updates", "--steps", type=_count, help="by default the recipe's")
-    add("--seconds", type=_positive, help="stop sooner; 900 for a tiny model without --updates")
+    add("--seconds", type=_positive, help="a limit; without --updates, they are chosen to fit in")
     add("--context", type=_count, help="steps seen in the evaluation; 5 by default")
     add("--horizon", type=_count, help="steps predicted in the evaluation; 15 by default")
 
@@ -124,7 +132,7 @@ def _add_train(add: Callable[..., object]) -> None:
     add(
         "--paper",
         action="store_true",
-        help="DreamerV3's official settings, which other flags overrule",
+        help="the settings of the model's paper, which other flags overrule",
     )
     add("--steps", type=_count, help="agent steps, over all environments")
     add("--envs", type=_count, help="environments that step together")
@@ -173,13 +181,28 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def _in_flags(message: str) -> str:
+    """The library's advice, with each keyword as the flag that sets it."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = _FLAGS[found[1]], ast.literal_eval(found[2])
+        if isinstance(value, bool):
+            return name if value else name.replace("--", "--no-")
+        return shlex.join([name, *([value] if isinstance(value, str) else value)])
+
+    text = r"'[^'\\]*'"
+    value = rf"True|False|{text}|\[(?:{text}(?:, )?)*\]"
+    message = re.sub(rf"\b({'|'.join(_FLAGS)})=({value})", flag, message)
+    return message.replace("`obs_keys`", "--keys").replace("`action_keys`", "--action-keys")
+
+
 def run(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 1 or 2 after a mistake, and 130 after an interruption."""
     given = vars(make_parser().parse_args(arguments))
     if "changes" in given:
         given["changes"] = dict(given["changes"])
     if given["command"] == "demo":
-        given = DEMO | given | {"command": "fit"}
+        given = DEMO | given | {"command": "fit", "overwrite": "logdir" not in given}
     try:
         command = importlib.import_module(f"worldnets.run.{given['command']}_command")
         return 0 if command.run(given) else 130
@@ -188,7 +211,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if given.get("debug"):
             raise
-        message = " ".join(str(error).split()) or type(error).__name__
+        message = printable(_in_flags(" ".join(str(error).split()))) or type(error).__name__
         if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in _EXTRAS:
             message += ". It comes with: pip install 'worldnets[examples]'"
         print(f"worldnets: {message}", file=sys.stderr)

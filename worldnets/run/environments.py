@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from worldnets._meter import meter
 from worldnets.evaluation.goals import random_actions
 from worldnets.replay import Recorder, SequenceReplay
 from worldnets.run.two_rooms import TwoRooms
@@ -122,21 +123,19 @@ def make_vector_env(
 
 def episode_length(name: str, repeat: int) -> int | None:
     """The most decisions of an episode, where that is known."""
+    if name.startswith("dm_control/"):  # making one now would choose MuJoCo's renderer for good
+        return -(-1000 // repeat)
     with make_env(name) as env:
-        steps = (
-            1000 if name.startswith("dm_control/") else getattr(env.spec, "max_episode_steps", None)
-        )
+        steps = getattr(env.spec, "max_episode_steps", None)
     return None if steps is None else -(-steps // repeat)
 
 
 def collect(env: gym.Env, steps: int, *, hold: int = 1, seed: int = 0) -> SequenceReplay:
     """A replay of random play, in which each action is held for `hold` steps."""
-    from tqdm import tqdm
-
     replay = SequenceReplay(env.observation_space, env.action_space, steps + 1, seed=seed)
     recorder, actions = Recorder(env, replay), random_actions(env, hold, seed)
     recorder.reset(seed=seed)
-    with tqdm(desc="Playing at random", total=steps, unit="step", delay=2, mininterval=1) as bar:
+    with meter("Playing at random", steps, "step") as bar:
         while len(replay) < steps:
             recorder.step(next(actions))
             bar.update(min(len(replay), steps) - bar.n)

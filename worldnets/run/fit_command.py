@@ -1,7 +1,7 @@
 """`worldnets fit` and `worldnets demo`: a model on recorded episodes or on random play."""
 
+import dataclasses
 import json
-import re
 import time
 from argparse import Namespace
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from worldnets._files import atomic_path
+from worldnets._text import file_stems
 from worldnets.evaluation import Report, diagnose, evaluate, plots
 from worldnets.fast import accelerate
 from worldnets.io import load
@@ -18,11 +19,12 @@ from worldnets.run import setup, sources
 from worldnets.run.folder import RunFolder, newest
 from worldnets.run.journal import Journal
 from worldnets.run.loops import fit
+from worldnets.run.work import updates_within
 from worldnets.training import numel
 from worldnets.training.recipe import Recipe
 
 _DEFAULTS = {"frames": 7000, "context": 5, "horizon": 15, "stride": 1, "hide": []}
-_DEFAULTS |= dict.fromkeys(("keys", "alignment", "resize", "seconds"))
+_DEFAULTS |= dict.fromkeys((*sources.READING, "resize", "seconds"))
 _TINY_SECONDS = 900  # a tiny model that needs longer is not what its user waits for
 _CHECKS, _CHECK_WINDOWS = 4, 32  # evaluations on the way, and their size
 
@@ -39,7 +41,8 @@ def run(given: Mapping[str, Any]) -> bool:
     with RunFolder(path) as folder:
         setup.resolve(given, _DEFAULTS, path)  # again, now that no other process can start here
         data, saved = sources.read(args, path), newest(path) if args.resume else None
-        window = min(sources.longest_window(x, args.context + args.horizon) for x in data[:2])
+        _keep_split(args, data)
+        window = min(sources.usual_window(x, args.context + args.horizon) for x in data[:2])
         context = (
             args.context
             if window == args.context + args.horizon
@@ -48,11 +51,12 @@ def run(given: Mapping[str, Any]) -> bool:
         model = accelerate(
             (load(path) if saved else _new_model(args, data)).to(args.device), args.accelerate
         )
-        if args.size == "tiny" and "updates" not in args:
-            args.seconds = args.seconds or _TINY_SECONDS
-        elif "updates" in given and "seconds" not in given:
+        if "updates" in given and "seconds" not in given:
             args.seconds = None
         recipe = setup.with_flags(model.recipe, args)
+        if "updates" not in (vars(args) | args.changes) and (args.seconds or args.size == "tiny"):
+            affordable = updates_within(args.seconds or _TINY_SECONDS, model, recipe)
+            recipe = dataclasses.replace(recipe, updates=min(recipe.updates, affordable))
         optimizer = recipe.make_optimizer(model)
         journal = Journal(
             folder,
@@ -112,6 +116,17 @@ def run(given: Mapping[str, Any]) -> bool:
     return True
 
 
+def _keep_split(args: Namespace, data: sources.Data) -> None:
+    """A run that went on with other episodes could be tested on those that it had trained on."""
+    if sources.is_recorded(args.source):
+        found = sources.digest(data)
+        if vars(args).setdefault("split", found) != found:
+            raise ValueError(
+                f"The episodes in {args.source} have changed since this run began. Restore them, "
+                "or start another run with --logdir."
+            )
+
+
 def _new_model(args: Namespace, data: sources.Data) -> Model:
     """One that learns without a decoder gets one too, which only looks on, for the pictures."""
     heads = {"reward": data.has_reward, "continuation": data.has_terminal, "decoder": True}
@@ -134,9 +149,11 @@ def _write(report: Report, journal: Journal, source: str, folder: Path) -> None:
         {name: journal.series(name) for name in names}, "Losses", caption, "updates"
     ).save(folder / "losses.png")
     keys = [key for key in errors if key.startswith("obs")] or list(errors)
-    for key in keys:
-        name = f"{source} {key.removeprefix('obs/')}" if len(keys) > 1 else source
-        stem, title = folder / re.sub(r"[^\w-]+", "_", name)[-200:], f"{name}, held-out episodes"
+    labels = [f"{source} {key.removeprefix('obs/')}" if len(keys) > 1 else source for key in keys]
+    for key, label, name in zip(
+        keys, labels, file_stems(labels, ["errors", "losses"]), strict=True
+    ):
+        stem, title = folder / name, f"{label}, held-out episodes"
         report.draw(key, title=title).save(f"{stem}.png")
         report.draw(key, title=title, animated=True).save(f"{stem}.gif")
 

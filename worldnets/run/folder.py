@@ -5,6 +5,7 @@ metrics.jsonl   one line for each record
 saves/<n>/      model.safetensors, state.pt, and for an agent its replay
 """
 
+import errno
 import json
 import shutil
 from collections.abc import Callable, Mapping
@@ -36,6 +37,9 @@ class RunFolder:
             raise ValueError(
                 f"{self.path} is in use by another run. Wait for it, or choose another --logdir."
             ) from None
+        except OSError as error:  # some clusters' file systems have no locks
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
         return self
 
     def __exit__(self, *_: object) -> None:

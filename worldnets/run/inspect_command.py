@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worldnets._text import printable
 from worldnets.inspection import summary
 from worldnets.io import load
 from worldnets.io.checkpoint import describe_file, is_checkpoint
 from worldnets.replay import EpisodeFolder
 from worldnets.run.folder import newest, read_metrics, read_settings
+from worldnets.run.sources import reading_options
 from worldnets.saveable import KINDS, SPACES, Description, Saveable, spaces_of
 
 
@@ -21,7 +23,7 @@ def run(given: Mapping[str, Any]) -> bool:
     elif path.is_file() and is_checkpoint(path):
         _checkpoint(path)
     else:
-        folder = EpisodeFolder(path, obs_keys=given.get("keys"), alignment=given.get("alignment"))
+        folder = EpisodeFolder(path, **reading_options(given))
         print(folder, "Ranges", _table(folder.ranges()), sep="\n")
     return True
 
@@ -30,7 +32,7 @@ def _run(path: Path, settings: Mapping[str, Any]) -> None:
     is_fit, saved = settings["command"] == "fit", newest(path)
     unit, source = ("updates", "source") if is_fit else ("steps", "env")
     model = f"{settings['model']} ({settings['size']})"
-    print(f"{path}: {settings['command']} {model} on {settings[source]}")
+    print(printable(f"{path}: {settings['command']} {model} on {settings[source]}"))
     done = f"{saved[0]['steps']:,}" if saved else "none"
     print(f"Saved at {done} of {settings[unit]:,} {unit}.")
     latest = {
@@ -68,4 +70,4 @@ def _describe(description: Description, title: str) -> None:
 def _table(rows: Mapping[str, object]) -> str:
     width = max(map(len, rows), default=0)
     lines = [f"  {name:{width}}  {value}" for name, value in rows.items()]
-    return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+    return "\n".join(map(printable, lines))

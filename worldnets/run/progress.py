@@ -1,16 +1,18 @@
 """How far a loop has come."""
 
-import sys
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import SupportsFloat
+
+from worldnets._meter import meter
 
 
 class Progress:
     """A loop's counters and its progress bar. A subclass can log and save too.
 
     Args:
-        seconds: Ends the loop after so long, if its steps have not; a schedule follows either.
+        seconds: Ends the loop after so long, if its steps have not. A schedule follows the steps.
 
     Attributes:
         steps, updates: So far. Set them to go on from a save.
@@ -25,21 +27,22 @@ class Progress:
 
     def until(self, total: int, unit: str) -> Iterator[float]:
         """Yields the fraction that is done, until `steps` reaches `total`."""
-        from tqdm import tqdm
-
         started = time.monotonic() - self.elapsed
-        every = 1 if sys.stderr.isatty() else 30  # a log file keeps each redraw
-        with tqdm(None, "Training", total, initial=self.steps, unit=unit, mininterval=every) as bar:
-            while not self.stopped and (done := self.done(total)) < 1:
-                yield done
+        with meter("Training", total, unit, self.steps) as bar:
+            while (
+                not self.stopped
+                and self.steps < total
+                and self.elapsed < (self.seconds or math.inf)
+            ):
+                yield self.done(total)
                 self.elapsed = time.monotonic() - started
                 self.after_step(self.done(total))
                 bar.set_postfix(self._shown, refresh=False)
                 bar.update(self.steps - bar.n)
 
     def done(self, total: int) -> float:
-        """The fraction of the steps or of the time, whichever is larger."""
-        return max(self.steps / total, self.elapsed / self.seconds if self.seconds else 0)
+        """The fraction of the steps."""
+        return self.steps / total
 
     def write(self, values: Mapping[str, SupportsFloat]) -> None:
         """Take note of metrics."""

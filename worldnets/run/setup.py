@@ -48,7 +48,7 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], folder: Path)
         if (found := read_settings(folder)) is None:
             raise ValueError(f"{folder} has no checkpoint to resume; check --logdir.")
         saved = {name: x for name, x in found.items() if name not in _UNSAVED}
-    elif has_save(folder) and not given.get("overwrite"):
+    elif has_save(folder) and not (given.get("overwrite") and _is_demo(folder)):
         raise ValueError(f"{folder} already holds a run; add --resume, or choose another --logdir.")
     for name in sorted(saved.keys() & given.keys() - _MAY_CHANGE):
         if given[name] != saved[name]:
@@ -65,6 +65,10 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], folder: Path)
         torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     return args
+
+
+def _is_demo(folder: Path) -> bool:
+    return bool((read_settings(folder) or {}).get("demo"))
 
 
 def settings_of(args: Namespace, recipe: Recipe) -> dict[str, object]:

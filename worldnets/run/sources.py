@@ -1,18 +1,24 @@
 """The data of `worldnets fit`: recorded episodes or random play, and a model's view of it."""
 
+import hashlib
+import math
 import os
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from worldnets.data.sample import Sample
 from worldnets.replay import EpisodeFolder, SequenceReplay
+from worldnets.replay.memory import available_memory
 from worldnets.spaces import Discrete, Image, Schema, Vector
 from worldnets.spaces.specs import Spec
 
 _LONGEST_SIDE, _SHRUNK_SIDE = 128, 96  # recorded frames beyond the first shrink to the second
 _IN_MEMORY = 2**32  # bytes
+READING = "keys", "action_keys", "action_space", "scaled_actions", "alignment"
 
 
 class Data(NamedTuple):
@@ -31,11 +37,16 @@ def is_recorded(source: str) -> bool:
     return path.exists() or bool(path.suffix) or source.startswith((".", "~", os.sep))
 
 
+def reading_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `EpisodeFolder` that these flags set."""
+    return {"obs_keys" if name == "keys" else name: flags.get(name) for name in READING}
+
+
 def read(args: Namespace, scratch: Path) -> Data:
     """A fifth is held out. Large data goes to working files in `scratch`."""
     if not is_recorded(args.source):
         return _played(args)
-    options = {"obs_keys": args.keys, "alignment": args.alignment, "stride": args.stride}
+    options = reading_options(vars(args)) | {"stride": args.stride}
     folder = EpisodeFolder(args.source, resize=args.resize, **options)
     sizes = [spec.size for spec in folder.obs_space.leaves.values() if isinstance(spec, Image)]
     if (
@@ -49,10 +60,8 @@ def read(args: Namespace, scratch: Path) -> Data:
     print(folder)
     if len(folder) < 2:
         raise ValueError(f"{args.source} needs at least two episodes, so that one can be held out.")
-    is_large = (
-        SequenceReplay.required_bytes(folder.obs_space, folder.action_space, folder.steps)
-        > _IN_MEMORY
-    )
+    needed = SequenceReplay.required_bytes(folder.obs_space, folder.action_space, folder.steps)
+    is_large = needed > min(_IN_MEMORY, (available_memory() or math.inf) / 2)
     train, held_out = folder.split(0.2, directory=scratch if is_large else None, seed=args.seed)
     return Data(train, held_out, folder.has_action, folder.has_reward, folder.has_terminal)
 
@@ -60,9 +69,8 @@ def read(args: Namespace, scratch: Path) -> Data:
 def _played(args: Namespace) -> Data:
     from worldnets.run.environments import collect, make_env
 
-    if given := [name for name in ("keys", "alignment", "resize") if getattr(args, name)] + [
-        "stride"
-    ] * (args.stride > 1):
+    given = [name for name in (*READING, "resize") if getattr(args, name) is not None]
+    if given := [name.replace("_", "-") for name in given] + ["stride"] * (args.stride > 1):
         raise ValueError(f"--{given[0]} is for recorded episodes, but {args.source} is no file.")
     with make_env(args.source) as env:
         specs = Schema(env.action_space, images=False).leaves.values()
@@ -91,24 +99,29 @@ def observed_space(replay: SequenceReplay, hidden: list[str]) -> Schema:
 
 
 def _standardized(spec: Vector, replay: SequenceReplay, column: str) -> Vector:
-    count, origin, sums = 0, None, np.zeros((2, *spec.shape))
+    sample = Sample()
     for rows in replay._column(column):
-        origin = rows[0].astype(np.float64) if origin is None else origin
-        count += len(rows)
-        sums += (rows - origin).sum(0), np.square(rows - origin).sum(0)
-    mean = sums[0] / count
-    std = np.sqrt(np.maximum(sums[1] / count - np.square(mean), 0))
-    return spec.standardized(
-        origin + mean, np.where(std > 1e-6 * (1 + np.abs(origin + mean)), std, 1)
-    )
+        sample.add(rows)
+    mean, std = sample.moments()
+    return spec.standardized(mean, np.where(std > 1e-6 * (1 + np.abs(mean)), std, 1))
 
 
-def longest_window(replay: SequenceReplay, wanted: int) -> int:
-    """`wanted` steps, or fewer if every episode is shorter."""
-    for length in range(wanted, 1, -1):
-        try:
-            replay._batch(1, length, None, np.random.default_rng(0), within_episode=True)
-        except ValueError:
-            continue
-        return length
-    raise ValueError("The episodes are too short: a prediction needs two steps.")
+def usual_window(replay: SequenceReplay, wanted: int) -> int:
+    """`wanted` steps, or fewer, so that half of the data lies in episodes that are as long."""
+    sizes = np.sort(replay._episodes()[2])
+    usual = int(sizes[sizes.cumsum().searchsorted(sizes.sum() / 2)])
+    if sizes[-1] < 2:
+        raise ValueError("The episodes are too short: a prediction needs two steps.")
+    return max(min(wanted, usual), 2)
+
+
+def digest(data: Data) -> str:
+    """Tells one split from another. Frames are left out, since machines decode them differently."""
+    found = hashlib.sha256()
+    for replay in data.train, data.held_out:
+        specs = replay._columns.specs
+        for name in (name for name, spec in specs.items() if not isinstance(spec, Image)):
+            for rows in replay._column(name):
+                found.update(rows.tobytes())
+        found.update(b"held out")
+    return found.hexdigest()

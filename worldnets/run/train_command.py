@@ -7,16 +7,17 @@ from contextlib import closing
 from typing import Any
 
 from worldnets.agents import Agent
+from worldnets.agents.agent import agent_class
 from worldnets.evaluation import plots
 from worldnets.fast import accelerate
 from worldnets.io import load
+from worldnets.registry import paper_settings
 from worldnets.replay import SequenceReplay
 from worldnets.run import setup
 from worldnets.run.environments import episode_length, make_vector_env
 from worldnets.run.folder import REPLAY, RunFolder, newest
 from worldnets.run.journal import Journal
 from worldnets.run.loops import learner, play, train
-from worldnets.saveable import KINDS
 from worldnets.training.graphs import capture
 from worldnets.training.recipe import AgentRecipe
 
@@ -28,12 +29,12 @@ _DEFAULTS = {
     "evaluation": "mode",
 }
 _DEFAULTS |= {"compile": False, "capture": False, "bfloat16": False}
-_PAPER = {"size": "200m", "evaluation": "sample", "bfloat16": True}  # DreamerV3's
 
 
 def run(given: Mapping[str, Any]) -> bool:
     """Whether it came to its end."""
-    started, defaults = time.monotonic(), _DEFAULTS | (_PAPER if given.get("paper") else {})
+    paper = paper_settings(given.get("model", "dreamer_v3")) if given.get("paper") else {}
+    started, defaults = time.monotonic(), _DEFAULTS | paper
     path = setup.choose_folder(given, given.get("env", _DEFAULTS["env"]), "dreamer_v3")
     args = setup.resolve(given, defaults, path)
     saved = newest(path) if args.resume else None
@@ -120,7 +121,4 @@ def _new_agent(args: Namespace) -> Agent:
         if recipe.frame_stack == frame_stack:
             break
         frame_stack = recipe.frame_stack
-    kind = KINDS.get(recipe.agent)
-    if kind is None or not issubclass(kind, Agent):
-        raise ValueError(f"There is no agent {recipe.agent!r}.")
-    return kind(model)
+    return agent_class(recipe)(model)

@@ -181,6 +181,15 @@ class Schema:
             raise ValueError(f"Missing {missing}; pass every key of the {self.name} space.")
         return found
 
+    def keys_of(self, value: object) -> list[str]:
+        """The keys that `value` has, whether or not they are the space's."""
+        branches = {path for route in self._routes.values() for path, _, _ in route}
+
+        def children(path: _tree.Path, node: object) -> _tree.Branch | None:
+            return _tree.containers(path, node) if path in branches else None
+
+        return [_tree.key(path) for path, x in _tree.leaves(value, children) if x is not None]
+
     def _misfit(self, path: _tree.Path, wanted: str, node: object) -> ValueError:
         size = f" of {len(node)}" if isinstance(node, tuple | list) else ""
         return ValueError(

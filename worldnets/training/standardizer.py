@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from worldnets.functional import upcast
 from worldnets.training.joined import joined
 
+_WIDEST = 1024  # wider rows are a network's features, which have no stray values
+
 
 class Standardizer(nn.Module):
     """`(*B, width)` to z-scores. Before the first `update` it changes nothing."""
@@ -36,6 +38,7 @@ class Standardizer(nn.Module):
             else rows.isfinite().all(-1) & counts.flatten()
         )
         rows, used = joined(rows.nan_to_num()), joined(used[:, None].to(rows.dtype))
+        rows = _drawn_in(rows, used[:, 0] > 0)
         added = used.sum()
         mean = (used * rows).sum(0) / added.clamp(min=1)
         variance = (used * (rows - mean).square()).sum(0) / added.clamp(min=1)
@@ -49,3 +52,13 @@ class Standardizer(nn.Module):
         # A value that has never varied keeps its units.
         varies = self.variance > 1e-12 * (1 + self.mean.square())
         return ((x - self.mean) * torch.where(varies, self.variance, 1).rsqrt()).to(x.dtype)
+
+
+def _drawn_in(rows: Tensor, used: Tensor) -> Tensor:
+    """`(N, width)`, with no value ten times as far out as the others, which would set the scale."""
+    if len(rows) < 50 or rows.shape[1] > _WIDEST:
+        return rows
+    ordered = rows.where(used[:, None], rows[used.byte().argmax(0, keepdim=True)]).sort(0).values
+    low, high = ordered[len(rows) // 50], ordered[-1 - len(rows) // 50]
+    reach = torch.where(high > low, 10 * (high - low), torch.inf)
+    return rows.clamp(low - reach, high + reach)

@@ -140,13 +140,19 @@ def test_data_in_another_file_is_refused(tmp_path, way):
     [
         (lambda file: file.update(again=file["/"]), "more than 64 levels"),
         (lambda file: file.update(obs=h5py.SoftLink("/absent")), "'obs'.*leads nowhere"),
-        (lambda file: file.create_dataset("obs", (10**12, 3), "f4", chunks=(9, 3)), "the limit"),
-        (lambda file: file.create_dataset("obs", (2, 10**12), "f4", chunks=(1, 9)), "the limit"),
+        (
+            lambda file: file.create_dataset("obs", (10**12, 3), "f4", chunks=(9, 3)),
+            "claims|the limit",
+        ),
+        (
+            lambda file: file.create_dataset("obs", (2, 10**12), "f4", chunks=(1, 9)),
+            "claims|the limit",
+        ),
     ],
     ids=["cycle", "dangling", "long", "wide"],
 )
 def test_a_file_beyond_the_limits_is_refused_unread(tmp_path, spoil, message):
     with h5py.File(tmp_path / "a.hdf5", "w") as file:
         spoil(file)
-    with pytest.raises(ValueError, match=f"a.hdf5.*{message}"):
+    with pytest.raises(ValueError, match=f"a.hdf5.*({message})"):
         EpisodeFolder(tmp_path)

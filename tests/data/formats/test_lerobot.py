@@ -54,8 +54,10 @@ def test_what_nvidias_sample_gets_wrong_does_not_matter(v2):
         splits={"train": "0:100"},
     )
     rewrite(v2, timestamp=np.arange(1, 7) / 20, frame_index=None)
-    folder = EpisodeFolder(v2)
-    assert "observation.images.never (no files)" in str(folder)
+    with pytest.raises(ValueError, match="declares 'observation.images.never'.*obs_keys="):
+        EpisodeFolder(v2)
+    folder = EpisodeFolder(v2, obs_keys=["observation.state", CAMERA])
+    assert "observation.images.never (no files" in str(folder)
     assert_holds(folder.to_replay(), WANTED, 3)
 
 
@@ -109,7 +111,7 @@ def test_links_as_in_hugging_faces_cache_are_followed_and_others_are_not(v2):
         ({"codebase_version": "v1.6"}, "info.json.*v1.6"),
         ({"features": {CAMERA: {"dtype": "video", "shape": [10**6, 10**6, 3]}}}, "limit"),
         ({"features": {CAMERA: 3}}, "info.json"),
-        ({"video_path": "movies/{video_key}.mp4"}, "leads to no video of"),
+        ({"video_path": "movies/{video_key}.mp4"}, "both name second 0"),
         ({"features": {CAMERA: {"dtype": "Video", "shape": [16, 16, 3]}}}, "is not 'video'"),
     ],
 )

@@ -83,26 +83,28 @@ def test_attention_reaches_over_half_of_the_longest_window_unless_that_fills_its
 ):
     model = transformer()
     for length in lengths:
-        model(random_batch(model, 1, length))
+        model(random_batch(model, 1, length)).loss.backward()
     assert steps_read(model, 30) == reach
 
 
 def test_dynamics_that_train_alone_count_their_windows_too():
     model = transformer()
-    model.dynamics(torch.zeros(1, 6, 8), torch.zeros(1, 6, 1), torch.zeros(1, 6))
+    model.dynamics(
+        torch.zeros(1, 6, 8), torch.zeros(1, 6, 1), torch.zeros(1, 6)
+    ).prior.sum().backward()
     assert steps_read(model, 30) == 3
 
 
 def test_only_training_counts_and_the_count_is_saved(tmp_path):
     model = transformer()
-    model(random_batch(model, 1, 6))
+    model(random_batch(model, 1, 6)).loss.backward()
     long = random_batch(model, 1, 20)
     model.observe(long["obs"], long["prev_action"], long["is_first"])
     for spared in torch.no_grad(), wn.frozen(model):
         with spared:
             model(long)
     wn.explain(model, long)
-    model.eval()(long)
+    model.eval()(long).loss.backward()
     model.requires_grad_(False).train()(long)
     wn.save(model, tmp_path / "model")
     assert steps_read(model, 30) == steps_read(wn.load(tmp_path / "model"), 30) == 3
@@ -124,7 +126,7 @@ def test_a_linear_recurrence_keeps_a_twentieth_as_much_after_the_trained_length(
     model = wn.WorldModel(Vector(2), TORQUE, small("state_space", core=core)).double()
     untrained = echo()
     with torch.enable_grad():
-        model(random_batch(model, 1, 10))
+        model(random_batch(model, 1, 10)).loss.backward()
     assert_close(echo(), untrained * math.exp(-3), atol=0, rtol=1e-4)
 
 

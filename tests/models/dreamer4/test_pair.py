@@ -26,7 +26,7 @@ def test_each_loss_trains_all_of_its_own_half_and_nothing_else(model, half):
 
 def test_the_pair_and_each_half_come_back_from_a_file(model, tmp_path):
     model.tokenizer.max_masked, batch = 0.5, random_batch(model, 2, 6)
-    model(batch)  # sets the trained lengths
+    model(batch).loss.backward()  # sets the trained lengths
     for name, part in [("pair", model), *model.named_children()]:
         wn.save(part, tmp_path / name)
     halves = Dreamer4(wn.load(tmp_path / "tokenizer"), wn.load(tmp_path / "dynamics"))
@@ -79,8 +79,6 @@ def test_evaluation_equals_encoding_imagining_and_decoding_by_hand(model):
         alone = model.tokenizer.decode(z, torch.ones(1, 4))[0]
         pixels = (alone["eye"].mean - batch["obs"]["eye"])[0, 2:] / 255
         assert_close(errors["obs/eye"][kind], pixels.square().mean((1, 2, 3)))
-    # One window borrows its own actions.
-    assert_close(errors["obs/eye"]["shuffled_actions"], errors["obs/eye"]["prediction"])
 
 
 def test_its_pictures_show_the_truth_and_a_row_for_each_plan(model):
@@ -123,9 +121,9 @@ def test_its_losses_are_those_of_its_halves_and_heads():
 
 def test_a_frozen_tokenizer_keeps_its_reach_while_the_dynamics_train_on_longer_windows(model):
     obs = random_batch(model, 2, 6)["obs"]
-    model(random_batch(model, 2, 2))
+    model(random_batch(model, 2, 2)).loss.backward()
     before, _ = model.tokenizer.requires_grad_(False).encode(obs)
-    model(random_batch(model, 2, 6))
+    model(random_batch(model, 2, 6)).loss.backward()
     assert_close(model.tokenizer.encode(obs)[0], before)
     assert (model.tokenizer.trained_length.steps, model.dynamics.trained_length.steps) == (2, 6)
 

@@ -89,6 +89,14 @@ def test_a_loaded_model_is_saved_and_keeps_its_actions_through_training(tmp_path
     same(model._scaled(model.encode_actions(3 * RUN["action"])), 3 * RUN["action"])
 
 
+def test_the_last_epoch_opens_where_training_wrote_no_other_weights(tmp_path):
+    (tmp_path / "config.json").write_bytes((FOLDER / "config.json").read_bytes())
+    (tmp_path / "weights_epoch_10.pt").write_bytes((FOLDER / "weights.pt").read_bytes())
+    (tmp_path / "weights_epoch_9.pt").touch()
+    for path in tmp_path, tmp_path / "weights_epoch_10.pt":
+        assert_close(wn.load_lewm(path).state_dict(), wn.load_lewm(FOLDER).state_dict())
+
+
 def test_damaged_folders_are_refused_by_name(tmp_path):
     weights = torch.load(FOLDER / "weights.pt")
     with pytest.raises(ValueError, match="no whole LeWM.*heads"):

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,14 @@ from typing import TYPE_CHECKING
 from worldnets import _tree
 from worldnets.data import arrays
 from worldnets.data.arrays import Arrays, Unread
-from worldnets.data.recording import Recording, blame, natural_order, require
+from worldnets.data.recording import (
+    Recording,
+    blame,
+    check_claim,
+    natural_order,
+    require,
+    require_data,
+)
 
 if TYPE_CHECKING:
     import h5py
@@ -32,8 +41,10 @@ def open_file(path: Path) -> "h5py.File":
 def check_storage(path: Path) -> None:
     """Refuse links, which can point into any file on the machine, and load the filters needed."""
     h5py = require("h5py", "hdf5")
+    require_data(path)
     with open_file(path) as file, blame(path, _KIND):
         names: list[str] = []
+        claimed = 0
         file.visit_links(names.append)  # which follows none of them
         for name in names:
             link = file.get(name, getlink=True)
@@ -43,6 +54,9 @@ def check_storage(path: Path) -> None:
                 raise ValueError(f"{name!r} is a link to another file; copy its data into this one")
             if is_array and not all(map(h5py.h5z.filter_avail, _filters(node))):
                 require("hdf5plugin", "hdf5")
+            if isinstance(node, h5py.Dataset):
+                claimed += math.prod(node.shape or ()) * node.dtype.itemsize
+        check_claim([path], claimed)
 
 
 def _is_stored_away(dataset: "h5py.Dataset") -> bool:
@@ -61,9 +75,10 @@ def recordings(path: Path) -> list[Recording]:
     def recording(part: str, members: Mapping[str, str], writer: str | None) -> Recording:
         label = f"{path}, {part}" if part else str(path)
         open_part = functools.partial(_open, path, members, label)
-        return Recording(label, path, open_part, writer, is_episode=bool(part))
+        return Recording(label, path, open_part, writer, is_episode=bool(part), facts=facts)
 
     with open_file(path) as file, blame(path, _KIND):
+        facts = _facts(file)
         if "columns" in file and "num_episodes" in file:
             episodes = sorted(_d3rlpy_episodes(file).items())
             return [recording(f"episode {n}", members, "d3rlpy 2") for n, members in episodes]
@@ -76,6 +91,15 @@ def recordings(path: Path) -> list[Recording]:
                 writer = "robomimic or Isaac Lab" if "/demo_" in found[0] else None
                 return [recording(g[1:], {"": g}, "LIBERO" if is_libero else writer) for g in found]
     return [recording("", {"": "/"}, None)]
+
+
+def _facts(file: "h5py.File") -> dict[str | tuple[str, str], object]:
+    """robomimic and LIBERO record the simulator's settings."""
+    try:
+        settings = json.loads(file["data"].attrs["env_args"])["env_kwargs"]
+        return {"frame rate": settings.get("control_freq"), "robot": settings.get("robots")}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return {}
 
 
 def _d3rlpy_episodes(file: "h5py.File") -> dict[int, dict[str, str]]:

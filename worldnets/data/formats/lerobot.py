@@ -7,6 +7,7 @@ import functools
 import io
 import itertools
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,8 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from worldnets import _tree
 from worldnets.data import arrays
-from worldnets.data.arrays import MAX_STEPS, Array, Arrays, Piece, Piecewise, Unread
+from worldnets.data.arrays import MAX_STEPS, Array, Arrays, Lost, Piece, Piecewise, Unread
 from worldnets.data.formats import parquet, pictures
 from worldnets.data.formats.video import Camera, Clip
 from worldnets.data.recording import Recording, blame, confined, natural_order, require
@@ -30,6 +32,7 @@ _INFO, _KIND = "meta/info.json", "part of a LeRobot dataset"
 _TABLES = "data/*/[!.]*.parquet"
 _FIELD = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")  # all of `str.format` that a template may use
 _MAX_TEXT_BYTES = 2**28
+_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _ONLY_TASK = {"task_index": 0, "task": ""}  # of a dataset that lists none
 
 Entry = dict[str, Any]
@@ -59,7 +62,16 @@ def recordings(folder: Path, tasks: dict[int, str]) -> list[Recording]:
 
     def recording(name: str) -> Recording:
         open_table = functools.partial(dataset.open, name)
-        return Recording(str(folder / name), folder, open_table, "LeRobot", tasks=tasks)
+        count = sum(episode.length > 0 for episode in dataset.tables[name].values())
+        return Recording(
+            str(folder / name),
+            folder,
+            open_table,
+            "LeRobot",
+            tasks=tasks,
+            facts=dataset.facts,
+            episodes=count,
+        )
 
     return list(map(recording, dataset.tables))
 
@@ -72,6 +84,15 @@ def _whole(value: Any) -> int:
     if float(value) % 1 or not 0 <= float(value) <= MAX_STEPS:
         raise ValueError(f"{value!r} is no whole number from 0 to the limit of {MAX_STEPS:,}")
     return int(float(value))
+
+
+def _scaled(depths: Array, factor: float) -> Array:
+    def frame(step: int) -> np.ndarray:
+        return (
+            (factor * depths[step : step + 1][0]).astype(np.float32).reshape(*depths.shape[1:3], -1)
+        )
+
+    return pictures.Frames(depths.shape[0], frame(0), frame)
 
 
 class _Dataset:
@@ -89,6 +110,7 @@ class _Dataset:
             for entry in sorted(self._entries(index), key=lambda e: _whole(e["episode_index"])):
                 self._add_episode(entry)
             self._check_listing()
+            self._check_clips()
         self._task_numbers = self._read_tasks()
 
     def _text(self, name: str) -> bytes:
@@ -120,13 +142,28 @@ class _Dataset:
         self._video_path = str(info.get("video_path") or "")
         self._cameras: dict[str, Entry] = {}
         self._pictures: set[str] = set()  # which must be columns
+        self._metres: dict[str, float] = {}  # in one unit of each depth column
+        self.facts: dict[str | tuple[str, str], object] = {
+            "frame rate": self._fps,
+            "robot": info.get("robot_type"),
+        }
         for key, feature in dict(info["features"]).items():
             shape = tuple(map(_whole, dict(feature).get("shape") or ()))
             arrays.check_size(key, (1, *shape), 1)
+            details = dict(feature.get("info") or feature.get("video_info") or {})
             if feature["dtype"] == "video":
-                self._cameras[key] = dict(feature.get("info") or feature.get("video_info") or {})
-            elif len(shape) == 3:
+                self._cameras[key] = details
+                continue
+            if len(shape) == 3:
                 self._pictures.add(key)
+            elif names := feature.get("names"):
+                self.facts[key, "names"] = [name for _, name in _tree.leaves(names)]
+            if unit := details.get("depth_unit") or feature.get("depth_unit"):
+                if unit not in _METRES:
+                    raise ValueError(
+                        f"the depth_unit of {key!r} is {unit!r}, not one of {[*_METRES]}"
+                    )
+                self._metres[key] = _METRES[unit]
 
     def _add_episode(self, entry: Entry) -> None:
         number, episode = _whole(entry["episode_index"]), _Episode(_whole(entry["length"]), {})
@@ -168,6 +205,21 @@ class _Dataset:
         if listed < self._total and (unlisted := set(self._stored) - self.tables.keys()):
             raise ValueError(f"it lists only {listed} episodes, and not {min(unlisted)}")
 
+    def _check_clips(self) -> None:
+        """After a bad merge, two episodes name the same frames."""
+        clips = sorted(
+            ((key, self._path(video.name)), video.seconds or (0, math.inf), number)
+            for episodes in self.tables.values()
+            for number, episode in episodes.items()
+            for key, video in episode.videos.items()
+        )
+        for (file, (_, end), one), (next_file, (begin, _), other) in itertools.pairwise(clips):
+            if file == next_file and (end - begin) * self._fps > 0.5:
+                raise ValueError(
+                    f"episodes {one} and {other} both name second {begin:g} of {file[1]}. Merge "
+                    "or convert the dataset again"
+                )
+
     def _read_tasks(self) -> dict[int, int]:
         """The number in `tasks` of each of this dataset's."""
         name, texts = "meta/tasks.parquet" if self._is_v3 else "meta/tasks.jsonl", {}
@@ -188,18 +240,13 @@ class _Dataset:
 
     @functools.cached_property
     def _recorded_cameras(self) -> set[str]:
-        """A camera may be declared and have no files, unless some files are no camera's."""
-        episodes = [episode for table in self.tables.values() for episode in table.values()]
-        recorded = {
+        """Those that have a file. A download may hold only some episodes."""
+        videos = [x.videos for table in self.tables.values() for x in table.values()]
+        return {
             key
             for key in self._cameras
-            if any(self._path(e.videos[key].name).exists() for e in episodes if key in e.videos)
+            if any(self._path(each[key].name).exists() for each in videos if key in each)
         }
-        if absent := sorted(self._cameras.keys() - recorded):
-            for file in self._folder.glob("videos/**/[!.]*.mp4"):
-                if not recorded.intersection(file.parts):
-                    raise ValueError(f"{_INFO} leads to no video of {absent}, nor to {file}")
-        return recorded
 
     @contextmanager
     def open(self, name: str) -> Iterator[Arrays]:
@@ -208,7 +255,7 @@ class _Dataset:
             with blame(self._folder / name):
                 found = self._read_table(table, self.tables[name])
                 timestamps = found.get("timestamp", Unread("no timestamp"))
-                found |= dict.fromkeys(self._cameras, Unread("no files"))
+                found |= dict.fromkeys(self._cameras, Lost(f"no files at {self._video_path!r}"))
                 for key in sorted(self._recorded_cameras):
                     found[key] = self._video(key, timestamps, self.tables[name], stack)
             yield found
@@ -225,6 +272,8 @@ class _Dataset:
             if key not in self._columns:
                 self._columns[key] = parquet.Column(table, key, self._path)
             found[key] = self._columns[key].of(table)
+            if key in self._metres:
+                found[key] = _scaled(found[key], self._metres[key])
         for first, numbers in arrays.blocks(found["episode_index"]) if len(ends) > 1 else ():
             places = ends.searchsorted(first + np.arange(len(numbers)), "right")
             if not np.array_equal(np.take(list(episodes), places), numbers.ravel()):
@@ -256,5 +305,6 @@ class _Dataset:
 
         camera = stack.enter_context(Camera(clips, self._fps, self._cameras[key], timestamps))
         if key not in self._examples:
-            self._examples[key] = camera.frame(0)
+            present = (clip.start for clip in clips if clip.path.exists())
+            self._examples[key] = camera.frame(next(present, 0))
         return pictures.Frames(start, self._examples[key], camera.frame)

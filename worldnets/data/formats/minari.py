@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from worldnets.data.arrays import Arrays
 from worldnets.data.formats import hdf5, memory
-from worldnets.data.recording import Recording, blame, require
+from worldnets.data.recording import Recording, blame, require, require_data
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -25,6 +25,7 @@ def _metadata(folder: Path) -> bytes:
 def data_folder(path: Path) -> Path | None:
     """The `data` folder of the dataset that `path` is, holds or is the main file of."""
     for folder in path.parent if path.name == _ARRAYS else path, path / "data":
+        require_data(folder / _METADATA)
         if (folder / _METADATA).is_file() and b'"minari_version"' in _metadata(folder):
             return folder
     return None
@@ -66,6 +67,13 @@ def recordings(dataset: "MinariDataset") -> list[Recording]:
 
     labels = {int(number): f"{folder}, episode {number}" for number in dataset.episode_indices}
     return [
-        Recording(label, folder, functools.partial(open_episode, number, label), "Minari", spaces)
+        Recording(
+            label,
+            folder,
+            functools.partial(open_episode, number, label),
+            "Minari",
+            spaces,
+            facts={"action space": spaces[1]},
+        )
         for number, label in labels.items()
     ]

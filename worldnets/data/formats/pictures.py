@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG")
 _JPEG_END = b"\xff\xd9"
+_ROBOTWIN = "joint_action/vector", "joint_action/left_arm", "observations/left_arm_dim"
 _QUALITY_50 = [16, 11, 10, 16]  # how JPEG's first quantisation table then begins
 
 
@@ -59,10 +60,19 @@ class Frames:
 
 def decoded(found: Arrays) -> Arrays:
     """`found`, with frames in place of each array whose steps are files, padded or not."""
-    return {key: _decoded(key, array, "compress_len" in found) for key, array in found.items()}
+    return {key: _decoded(key, found) for key in found}
 
 
-def _decoded(key: str, array: Array, is_aloha: bool) -> Array:
+def _is_swapped(first: bytes, found: Arrays) -> bool:
+    """Some recorders hand RGB to OpenCV, which takes it for BGR."""
+    if any(key in found for key in _ROBOTWIN):
+        return True
+    tables = getattr(_open(first), "quantization", {})  # Mobile ALOHA is known by its quality
+    return "compress_len" in found and list(tables.get(0, ()))[:4] == _QUALITY_50
+
+
+def _decoded(key: str, found: Arrays) -> Array:
+    array = found[key]
     is_padded = len(array.shape) == 2 and array.dtype == np.uint8
     is_ragged = len(array.shape) == 1 and array.dtype.kind in "OS"
     if not (is_padded or is_ragged) or not array.shape[0]:
@@ -71,9 +81,7 @@ def _decoded(key: str, array: Array, is_aloha: bool) -> Array:
     first = array[:1][0]
     if not isinstance(first, bytes | np.ndarray) or not bytes(first).startswith(_MAGIC):
         return Unread("text") if isinstance(first, bytes) else array
-    # Mobile ALOHA's recorder, known by its quality, hands RGB to OpenCV, which takes it for BGR.
-    tables = getattr(_open(bytes(first)), "quantization", {})
-    order = -1 if is_aloha and list(tables.get(0, ()))[:4] == _QUALITY_50 else 1
+    order = -1 if _is_swapped(bytes(first), found) else 1
 
     def frame(step: int) -> np.ndarray:
         return decode(bytes(array[step : step + 1][0]))[..., ::order]

@@ -1,37 +1,31 @@
-"""diffusion_policy's replay buffer: zarr format 2, as a folder or zipped.
-
-The chunks are read here, since the zarr package would run a `pickle` codec that a store names, and
-takes every lost chunk for zeros.
-"""
+"""diffusion_policy's replay buffer, in zarr format 2 or 3, as a folder or zipped."""
 
 import functools
+import itertools
 import json
 import math
 import os
-import struct
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from worldnets import _tree
 from worldnets.data import arrays
 from worldnets.data.arrays import Array, Arrays, Piece, Piecewise, Unread
 from worldnets.data.formats.npz import open_zip
-from worldnets.data.recording import Recording, blame, confined, require
+from worldnets.data.recording import Recording, blame, check_claim, confined, require
 from worldnets.spaces import Image
 
-_KIND, _ENDS, _METADATA = "zarr replay buffer", "meta/episode_ends", "/.zarray"
-_BYTE_CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "delta", "shuffle")
-_IMAGE_CODECS = ("jpeg2k", "jpegxl", "jpeg", "png", "webp")
+_KIND, _ENDS = "zarr replay buffer", "meta/episode_ends"
+_DESCRIPTIONS = ".zarray", "zarr.json"
 _MAX_PIECE_BYTES = 2**32
-
-Read = Callable[[str], bytes]  # raises FileNotFoundError or KeyError for what is absent
 
 
 def is_store(path: Path) -> bool:
-    return any((path / name).is_file() for name in (".zgroup", _ENDS + _METADATA, "zarr.json"))
+    return any((path / name).is_file() for name in (".zgroup", f"{_ENDS}/.zarray", "zarr.json"))
 
 
 def recording(path: Path) -> Recording:
@@ -40,111 +34,113 @@ def recording(path: Path) -> Recording:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Arrays]:
-    require("numcodecs", "zarr")
+    zarr = require("zarr", "zarr")
     with ExitStack() as stack:
         with blame(path, _KIND):
-            names, read = _folder(path) if path.is_dir() else _zip(path, stack)
-            ends = [name for name in names if f"/{name}".endswith(f"/{_ENDS}")]
-            if len(ends) != 1:
-                raise ValueError(f"expected one {_ENDS} in zarr format 2, found {len(ends)}")
-            arrays.check_count(len(names), arrays.MAX_ARRAYS, "arrays")
-            data = ends[0].removesuffix(_ENDS) + "data/"  # a zip may hold the folder itself
-            keys = {name.removeprefix(data): name for name in names if name.startswith(data)}
-            keys["episode_ends"] = ends[0]
-            found = {key: _array(path, name, read) for key, name in keys.items()}
+            read: Callable[[str], bytes]
+            if path.is_dir():
+                files, store = _files(path), str(path)
+                names, read = list(files), lambda name: files[name].read_bytes()
+            else:
+                archive = stack.enter_context(open_zip(path))
+                files, store = {"": path}, zarr.storage.ZipStore(path, mode="r")
+                names, read = archive.namelist(), archive.read
+                stack.callback(store.close)
+            nodes = {
+                key: _array(f"{path}/{file}", read, store, file)
+                for key, file in _descriptions(names).items()
+            }
+            found = {key: x for key, x in nodes.items() if x is not None}
+            check_claim([*files.values()], sum(map(_nbytes, found.values())))
         yield found
 
 
-def _folder(path: Path) -> tuple[list[str], Read]:
-    """The names of a store's arrays, and the way to read its files."""
-    names = []
+def _nbytes(array: Array) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _files(path: Path) -> dict[str, Path]:
+    """By their names in the store. None may be a link that leads out of it."""
+    landmark = next((x for x in _DESCRIPTIONS if (path / _ENDS / x).exists()), "")
+    locate, found = confined(path, f"{_ENDS}/{landmark}"), dict[str, Path]()
     for folder, subfolders, files in os.walk(path):
-        name = Path(folder).relative_to(path).as_posix()
-        if ".zarray" in files:
-            names.append(name)
-            subfolders.clear()
-        elif name.startswith("data/") and any(file[0].isdigit() for file in files):
-            raise ValueError(f"{name} has chunks, but no .zarray")
-        elif links := [sub for sub in subfolders if Path(folder, sub).is_symlink()]:
-            raise ValueError(f"{name}/{links[0]} is a link; move the folder itself here")
-    locate = confined(path, _ENDS + _METADATA)
-    return sorted(names), lambda name: locate(name).read_bytes()
+        if links := [sub for sub in subfolders if Path(folder, sub).is_symlink()]:
+            raise ValueError(f"{folder}/{links[0]} is a link; move the folder itself here")
+        names = (Path(folder, file).relative_to(path).as_posix() for file in files)
+        found |= {name: locate(name) for name in names}
+    return found
 
 
-def _zip(path: Path, stack: ExitStack) -> tuple[list[str], Read]:
-    archive = stack.enter_context(open_zip(path))
-    files = {name for name in archive.namelist() if name.endswith(_METADATA)}
+def _descriptions(names: list[str]) -> dict[str, PurePosixPath]:
+    """The file that describes each array or group, by its key."""
+    files = [PurePosixPath(name) for name in sorted(names)]
+    nodes = {str(file.parent): file for file in files if file.name in _DESCRIPTIONS}
+    arrays.check_count(len(nodes), arrays.MAX_ARRAYS, "arrays")
+    ends = [name for name in nodes if f"/{name}".endswith(f"/{_ENDS}")]
+    if len(ends) != 1:
+        raise ValueError(f"expected one {_ENDS}, found {len(ends)}")
+    data = ends[0].removesuffix(_ENDS) + "data/"  # a zip may hold the folder itself
+    keys = {name.removeprefix(data): file for name, file in nodes.items() if name.startswith(data)}
+    homes = {file.parent for file in keys.values()}
+    for file in files:
+        if str(file).startswith(data) and file.name[0].isdigit() and homes.isdisjoint(file.parents):
+            raise ValueError(f"{file.parent} has chunks, but no .zarray or zarr.json")
+    return keys | {"episode_ends": nodes[ends[0]]}
 
-    def read(name: str) -> bytes:
-        arrays.check_count(archive.getinfo(name).file_size, _MAX_PIECE_BYTES, "bytes in a file")
-        return archive.read(name)
 
-    return sorted(name.removesuffix(_METADATA) for name in files), read
-
-
-def _array(store: Path, name: str, read: Read) -> Array:
-    with blame(f"{store}/{name}{_METADATA}", "description of an array"):
-        meta = json.loads(read(name + _METADATA))
-        dtype = np.dtype(meta["dtype"] if isinstance(meta["dtype"], str) else object)
-        shape, sides = tuple(map(int, meta["shape"])), tuple(map(int, meta["chunks"]))
-        if dtype.kind not in "biuf" or not shape:
-            return Unread("text" if shape else "a single value")
-        if len(sides) != len(shape) or min(sides) < 1 or min(shape) < 0:
-            raise ValueError(f"chunks of {sides} do not fit the shape {shape}")
-        arrays.check_size(name, shape, dtype.itemsize)
-        piece = sides[0], *map(max, shape[1:], sides[1:])
-        arrays.check_count(math.prod(piece) * dtype.itemsize, _MAX_PIECE_BYTES, "bytes in a chunk")
-        order, separator = meta["order"], meta.get("dimension_separator")
-        if order not in ("C", "F") or separator not in (None, ".", "/"):
-            raise ValueError(f"{order!r} is no order, or {separator!r} no separator")
-        codecs = list(filter(None, [meta["compressor"], *reversed(meta["filters"] or [])]))
-    # Later versions of zarr, which name their separator, leave out a chunk that is all fill.
-    # A run of frames is never that.
-    may_omit = separator is not None and (len(shape) < 4 or sides[0] == 1)
-
-    def chunk(index: tuple[int, ...]) -> np.ndarray:
-        file = f"{name}/{(separator or '.').join(map(str, index))}"
-        with blame(f"{store}/{file}", "chunk"):
-            try:
-                data = read(file)
-            except (FileNotFoundError, KeyError):
-                if may_omit:
-                    return np.full(sides, float(meta["fill_value"] or 0), dtype)
-                raise ValueError("it is absent; copy the dataset again") from None
-            for codec in codecs:
-                data = _decode(codec, data, math.prod(sides) * dtype.itemsize)
-            return np.frombuffer(data, dtype).reshape(sides, order=order)
+def _array(
+    label: str, read: Callable[[str], bytes], store: object, file: PurePosixPath
+) -> Array | None:
+    """What `file` describes, or None for a group."""
+    name = str(file.parent)
+    with blame(label, "description of an array"):
+        meta: dict[str, Any] = json.loads(read(str(file)))
+        if meta.get("node_type") == "group":
+            return None
+        dtype = meta.get("dtype", meta.get("data_type"))
+        if not isinstance(dtype, str) or dtype.lstrip("<>|")[0] not in "biuf" or dtype == "bytes":
+            return Unread("text")
+        codecs = [meta.get(field) for field in ("compressor", "filters", "codecs")]
+        words = {str(word) for _, word in _tree.leaves(codecs)}
+        if any("pickle" in word for word in words):
+            raise ValueError("its codec is pickle, which would run code from the file")
+        if any(word.startswith("imagecodecs_") for word in words):
+            require("imagecodecs.numcodecs", "zarr").register_codecs(verbose=False)
+        stored = require("zarr", "zarr").open_array(store, path=name, mode="r")
+        if not stored.shape:
+            return Unread("a single value")
+        arrays.check_size(name, stored.shape, stored.dtype.itemsize)
+        piece = stored.chunks[0], *map(max, stored.shape[1:], stored.chunks[1:])
+        arrays.check_count(
+            math.prod(piece) * stored.dtype.itemsize, _MAX_PIECE_BYTES, "bytes in a chunk"
+        )
+        # Whole chunks, and many if they are small: each read has a fixed cost.
+        size = max(arrays.block_steps(4 * arrays.step_bytes(stored)) // piece[0], 1) * piece[0]
 
     def load(step: int) -> Piece:
-        number = step // sides[0]
-        if sides[1:] == shape[1:]:
-            return Piece(number * sides[0], chunk((number, *[0] * len(shape[1:]))))
-        values = np.empty((sides[0], *shape[1:]), dtype)
-        counts = (-(-size // side) for size, side in zip(shape[1:], sides[1:], strict=True))
-        for index in np.ndindex(1, *counts):
-            part = values[
-                tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, sides, strict=True))
-            ]
-            part[:] = chunk((number, *index[1:]))[tuple(map(slice, part.shape))]
-        return Piece(number * sides[0], values)
+        first = step - step % size
+        with blame(Path(label).parent, "array"):
+            if "blosc" in words and file.name == ".zarray":
+                _refuse_cut_chunks(read, name, meta, first, size)
+            return Piece(first, stored[first : first + size])
 
-    array = Piecewise(shape, dtype, load)
+    array = Piecewise(stored.shape, stored.dtype, load)
     array.spec = _pixels(array)
     return array
 
 
-def _decode(codec: Mapping[str, Any], data: bytes, nbytes: int) -> bytes:
-    name = str(codec["id"])
-    if (image := name.removeprefix("imagecodecs_")) in _IMAGE_CODECS:
-        return getattr(require("imagecodecs", "zarr"), f"{image}_decode")(data).tobytes()
-    if name not in _BYTE_CODECS:
-        raise ValueError(f"its codec {name!r} is none of {_BYTE_CODECS + _IMAGE_CODECS}")
-    # Blosc believes the sizes in its header, and would read beyond the end of a cut chunk.
-    if name == "blosc" and (
-        len(data) < 16 or struct.unpack_from("<4xI4xI", data) != (nbytes, len(data))
-    ):
-        raise ValueError("its size is not that in its header")
-    return require("numcodecs", "zarr").get_codec(dict(codec)).decode(data)
+def _refuse_cut_chunks(
+    read: Callable[[str], bytes], name: str, meta: dict[str, Any], first: int, steps: int
+) -> None:
+    """Blosc trusts the length in a chunk's header, and would read beyond a shorter file."""
+    (length, *shape), (rows, *sides) = meta["shape"], meta["chunks"]
+    along = range(first // rows, -(-min(first + steps, length) // rows))
+    across = (range(-(-whole // side)) for whole, side in zip(shape, sides, strict=True))
+    for index in itertools.product(along, *across):
+        key = f"{name}/{(meta.get('dimension_separator') or '.').join(map(str, index))}"
+        with suppress(KeyError):  # zarr leaves out a chunk of zeros
+            if int.from_bytes((data := read(key))[12:16], "little") != len(data):
+                raise ValueError(f"its chunk {key} is cut short")
 
 
 def _pixels(array: Array) -> Image | None:

@@ -13,6 +13,15 @@ from worldnets.models.dreamer.presets import Config
 
 _PARTS = inspect.signature(WorldModel.__init__).parameters.keys() - {"core", "latent"}
 
+_NATURE = {"evaluation": "sample", "bfloat16": True}
+PAPERS: dict[str, dict[str, object]] = {
+    "dreamer_v1": {"size": "published"},
+    "dreamer_v2": {"size": "published"},
+    "dreamer_v3_2023": {"size": "XL", "evaluation": "sample"},
+    **{name: {"size": "200m", **_NATURE} for name in ("dreamer_v3", "transformer", "state_space")},
+    "r2dreamer": {"size": "200m", **_NATURE},
+}
+
 OLD_READERS.append(read_agent)
 
 

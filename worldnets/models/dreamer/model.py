@@ -225,7 +225,7 @@ class WorldModel(Model, FastModule, Upgrading):
         draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.continuation}
         batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
-        with evaluating(*self._frozen()):
+        if True:
             embed = self._embed(batch["obs"])
             inputs = embed, batch["prev_action"], batch["is_first"], state
             states, last, prior, posterior = self.dynamics.filter(*inputs, **draw)
@@ -415,12 +415,6 @@ class WorldModel(Model, FastModule, Upgrading):
         if isinstance(encoder, KeyedEncoder):
             return list(encoder.own)
         return [] if getattr(encoder, "space", None) else [encoder]
-
-    def _frozen(self) -> list[nn.Module]:
-        """The parts that take no gradients, and so must keep their statistics too."""
-        parts = self.decoder, self.reward, self.continuation, getattr(self, "objectives", None)
-        own = [x for x in parts if x is not None and not isinstance(x, MultiDecoder | ScalarHead)]
-        return [part for module in own for part in frozen_parts(module)]
 
     def _embed(self, obs: object) -> Tensor:
         if getattr(self.encoder, "space", None) is None:  # a user's own expects the model's floats

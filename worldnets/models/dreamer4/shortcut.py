@@ -141,9 +141,9 @@ class ShortcutDynamics(Saveable):
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor, Carry]:
         """Each frame's loss, summary and cache, `(*B, T, ...)`."""
-        self.trained_length.note(frames.reset.shape[-1], self)
         summary, caches = self.remember(frames, None, sample, generator, every_step=True)
         losses = self._loss(*_apart(frames, caches), share, sample, generator)
+        losses = self.trained_length.note(losses, frames.reset.shape[-1], self)
         return losses.view(frames.reset.shape), summary, caches
 
     def fill(self, frames: Frames, missing: Tensor) -> Frames:

@@ -113,7 +113,6 @@ class Tokenizer(Saveable):
     ) -> Tensor:
         """The loss `(*B, T)`: each key's, per value, summed. `sample=False` hides no patches."""
         leaves, tokens = self._read(obs)
-        self.trained_length.note(tokens.shape[-3] if tokens.dim() > 2 else 0, self)
         if sample and self.max_masked:
             share = self.max_masked * noise_like(torch.rand, tokens[..., :1, :1], generator)
             tokens = torch.where(
@@ -126,7 +125,7 @@ class Tokenizer(Saveable):
         predictions = self._predictions(self._decode(latents, first, None)[0])
         specs = self.obs_space.leaves
         losses = [predictions[k].loss(x) / math.prod(specs[k].shape) for k, x in leaves.items()]
-        return torch.stack(losses).sum(0)
+        return self.trained_length.note(torch.stack(losses).sum(0), tokens.shape[-3], self)
 
     def encode(
         self, obs: object, is_first: object = None, carry: Carry | None = None

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from worldnets.functional import upcast
-from worldnets.layers.base import evaluating
+from worldnets.layers.base import evaluating, learns
 from worldnets.model import Draw, Model, Trajectory
 from worldnets.models.jepa.config import Shared
 from worldnets.observations.actions import encode_leaves
@@ -54,6 +54,11 @@ class JEPA(Model, abstract=True):
 
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         """From `(N, K, F)` and the actions that *leave* them, each one's next, causally."""
+        raise NotImplementedError
+
+    @property
+    def action_reader(self) -> nn.Module:
+        """The part that reads the actions, with which their statistics are frozen."""
         raise NotImplementedError
 
     def encode_actions(self, actions: object, is_first: Tensor | None = None) -> Tensor:
@@ -155,7 +160,7 @@ class JEPA(Model, abstract=True):
                 f"The model learns from windows (B, T) of T >= 2, got {tuple(first.shape)}."
             )
         codes, steps = self.encode_actions(batch["prev_action"], first), first.shape[1] - 1
-        if self.action_scale is not None:
+        if self.action_scale is not None and learns(self.action_reader):
             self.action_scale.update(codes, ~first)
         size = min(size, steps)
         pieces = -(-steps // size)

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from worldnets._files import PathLike
 from worldnets.functional import upcast
-from worldnets.layers.base import Composite, evaluating
+from worldnets.layers.base import Composite, evaluating, learns
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import ViTBlock
 from worldnets.model import Output
@@ -174,6 +174,10 @@ class DinoWM(JEPA):
         x = x[..., : self.token_dim] if self.narrow is None else self.narrow(x, tokens)
         return x.flatten(-2)
 
+    @property
+    def action_reader(self) -> nn.Module:
+        return self.embed_action
+
     def forward(
         self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
     ) -> Output:
@@ -234,7 +238,8 @@ class DinoWM(JEPA):
             for key, x in self.others.items()
         ]
         values = torch.cat(codes, -1)
-        self.scale.update(values)
+        if learns(self.embed_others if self.images else self.blocks):
+            self.scale.update(values)
         return self.embed_others(self.scale(values))
 
 

@@ -84,6 +84,10 @@ class LeWM(JEPA, FastModule):
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         return self.predictor(embeddings, codes)
 
+    @property
+    def action_reader(self) -> nn.Module:
+        return self.predictor
+
     def imagine_plans(
         self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
     ) -> Trajectory:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,17 +45,18 @@ _NAMES = {
 
 
 def load_lewm(folder: PathLike, obs_space: object = None, *, device: Device = "cpu") -> LeWM:
-    """The model in a folder with the authors' `weights.pt` and `config.json`, in eval mode.
+    """The model in a folder with the authors' `config.json` and weights, in eval mode.
 
     Only tensors and numbers are read, and nothing that the config names is imported. The model
     takes uint8 frames, and the authors' normalised blocks of actions as they are.
 
     Args:
+        folder: With `weights.pt`, or else the last `weights_epoch_N.pt`; or one of those files.
         obs_space: One RGB image; by default of the config's size. For another, the encoder's
             positions are interpolated.
     """
-    folder = user_path(folder)
-    path, saved = folder / "config.json", read_tensors(folder / "weights.pt", inner="state_dict")
+    file = _weights_file(user_path(folder))
+    path, saved = file.with_name("config.json"), read_tensors(file, inner="state_dict")
     if path.stat().st_size > _MAX_CONFIG_BYTES:
         raise ValueError(f"{path} is larger than the limit of {_MAX_CONFIG_BYTES:,} bytes.")
     try:
@@ -72,7 +74,14 @@ def load_lewm(folder: PathLike, obs_space: object = None, *, device: Device = "c
     obs_space = Image((config.image_size, config.image_size, 3)) if obs_space is None else obs_space
     with torch.device("meta"):
         model = LeWM(obs_space, Vector(state["predictor.action.0.weight"].shape[1]), config)
-    return assign_weights(model, state, folder / "weights.pt").to(device).eval()
+    return assign_weights(model, state, file).to(device).eval()
+
+
+def _weights_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    epochs = sorted(path.glob("weights_epoch_*.pt"), key=lambda x: (len(x.name), x.name))
+    return epochs[-1] if epochs and not (path / "weights.pt").exists() else path / "weights.pt"
 
 
 def _renamed(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:

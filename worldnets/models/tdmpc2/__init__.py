@@ -5,4 +5,6 @@ from worldnets.models.tdmpc2.config import Config
 from worldnets.models.tdmpc2.model import TDMPC2Model
 from worldnets.models.tdmpc2.official import load_tdmpc2
 
-__all__ = ["TDMPC2", "Config", "TDMPC2Model", "load_tdmpc2"]
+PAPERS: dict[str, dict[str, object]] = {"tdmpc2": {"size": "5m"}}
+
+__all__ = ["PAPERS", "TDMPC2", "Config", "TDMPC2Model", "load_tdmpc2"]

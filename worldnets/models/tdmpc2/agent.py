@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from worldnets._tensors import noise_like
 from worldnets.agents import Agent
-from worldnets.layers.base import evaluating
+from worldnets.layers.base import evaluating, learns
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.model import Draw, Output
 from worldnets.models.tdmpc2.model import TDMPC2Model
@@ -102,6 +102,7 @@ class TDMPC2(Agent):
             ).amin(0)
             goes_on = ~batch.get("is_terminal", torch.zeros_like(batch["is_first"]))[:, 1:].bool()
             target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
+            model.check_range(target, "A TD target")
         value_loss = seen.weights * model.scalar(self.q(seen.joints)).loss(target).mean(0)
 
         features = torch.cat((encoded[:, :1], seen.predicted), 1).detach()
@@ -144,12 +145,13 @@ class TDMPC2(Agent):
 
     def _next_scale(self, q: Tensor) -> Tensor:
         """The scale after a move toward the spread of `q`. Only training keeps the move."""
-        ordered = (joined(q.detach()) if self.training else q.detach()).sort().values
+        is_training = learns(self.policy)
+        ordered = (joined(q.detach()) if is_training else q.detach()).sort().values
         if not len(ordered):
             return self.scale
         spread = (percentile(ordered, 95) - percentile(ordered, 5)).clamp(min=1).to(self.scale)
         scale = torch.where(spread.isfinite(), self.scale.lerp(spread, 0.01), self.scale)
-        if self.training:
+        if is_training:
             self.scale.copy_(scale)
         return scale
 
@@ -223,6 +225,8 @@ class TDMPC2(Agent):
     def make_optimizer(self, lr: float | None = None, recipe: Recipe | None = None) -> Adam:
         """The authors' two optimisers as one: a slower encoder, and a policy clipped apart."""
         recipe = recipe or self.recipe
+        if recipe.optimizer != "adam":
+            raise ValueError(f"TD-MPC2 trains with optimizer='adam', got {recipe.optimizer!r}.")
         lr, named = recipe.lr if lr is None else lr, dict(self.named_parameters())
         encoder, policy = (
             [named.pop(name) for name in list(named) if name.startswith(prefix)]
@@ -233,7 +237,7 @@ class TDMPC2(Agent):
             {"params": encoder, "lr": 0.3 * lr},
             {"params": policy, "eps": 1e-5, "clip_set": "policy"},
         ]
-        return Adam(groups, lr, clip=recipe.clip)
+        return Adam(groups, lr, eps=recipe.eps, weight_decay=recipe.weight_decay, clip=recipe.clip)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, self.model.config.horizon + 1),)

@@ -19,12 +19,16 @@ class Config(Settings):
     """Of the two hidden blocks of every other network."""
     latent_dim: int = 512
     bins: int = 101
+    limit: float = 10.0
+    """The bins reach so far in symlog space, which is to rewards and values of 22,025."""
+    clips: bool = False
+    """Cut off what lies beyond them, as the authors do, in place of refusing it."""
     reward: bool = True
     """Whether a head predicts rewards."""
     sigreg_weight: float = 0.02
     """Of the loss that keeps the latents spread out when no head predicts rewards."""
-    termination: bool = False
-    """Whether a head predicts true ends."""
+    termination: bool | None = None
+    """Whether a head predicts true ends. By default none does, and a batch with one is refused."""
     rho: float = 0.5
     """Step t of a window has the weight rho ** t."""
     episode_length: int = 500

@@ -1,11 +1,13 @@
 """TD-MPC2's world model: an encoder, and latent dynamics with a reward and a termination head."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
+from worldnets._tensors import violated
 from worldnets.distributions import Bernoulli, TwoHot
 from worldnets.functional import upcast
 from worldnets.layers.heads import Binned
@@ -18,6 +20,7 @@ from worldnets.observations.actions import has_choices
 from worldnets.settings import by_size
 from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
+from worldnets.spaces.values import as_tensor
 from worldnets.states import select
 from worldnets.training.recipe import AgentRecipe, Recipe
 
@@ -166,6 +169,7 @@ class TDMPC2Model(Model, Binned):
         draw: Draw = {"sample": sample, "generator": generator}
         heads = {"reward": self.reward, "is_terminal": self.termination}
         batch = self.read(batch, *(name for name, each in heads.items() if each is not None))
+        self._check_targets(batch)
         obs, first = batch["obs"], batch["is_first"]
         if first.dim() != 2 or first.shape[1] < 2:
             raise ValueError(
@@ -224,5 +228,23 @@ class TDMPC2Model(Model, Binned):
         return Bernoulli(self.get_submodule("termination")(self.split(features)[0])[..., 0])
 
     def scalar(self, logits: Tensor) -> TwoHot:
-        """A reward or a value: even bins from -10 to 10 in symlog space."""
-        return self.two_hot(logits, "symlog", 10.0)
+        """A reward or a value: even bins in symlog space."""
+        return self.two_hot(logits, "symlog", self.config.limit)
+
+    def check_range(self, values: Tensor, name: str) -> None:
+        """Raise if a reward or a value lies beyond the bins, which would cut it off."""
+        most = math.expm1(self.config.limit)
+        message = f"{name} is beyond {most:,.0f}. Scale the rewards, or raise the model's `limit`"
+        if not self.config.clips and violated(
+            (values.nan_to_num(0, 0, 0).abs() <= most).all(), message
+        ):
+            raise ValueError(f"{message}; got {values.abs().max():g}.")
+
+    def _check_targets(self, batch: Batch) -> None:
+        if self.reward is None:
+            return
+        self.check_range(batch["reward"], "A reward")
+        message = "The batch has true ends, but this model would plan through them"
+        is_unmet = self.config.termination is None and "is_terminal" in batch
+        if is_unmet and violated(~as_tensor(batch["is_terminal"]).any().bool(), message):
+            raise ValueError(f"{message}. Build it with continuation=True.")

@@ -12,6 +12,7 @@ from worldnets.io.weights import assign_weights, read_tensors
 from worldnets.models.tdmpc2.agent import TDMPC2
 from worldnets.models.tdmpc2.config import Config
 from worldnets.models.tdmpc2.model import TDMPC2Model
+from worldnets.observations.actions import action_schema
 from worldnets.spaces import Discrete, Schema
 from worldnets.spaces.values import Device
 
@@ -45,6 +46,12 @@ def load_tdmpc2(
         action_space: Continuous. Its bounds are mapped to the authors' -1 and 1.
         discount: The run's, which its checkpoint does not record.
     """
+    for space in Schema(obs_space), action_schema(action_space):
+        if len(keys := [k for k, x in space.leaves.items() if not isinstance(x, Discrete)]) > 1:
+            raise ValueError(
+                f"The authors' code joins {keys} in the simulator's order, which a space does not "
+                "tell. Join them in that order yourself, and pass the space of that one vector."
+            )
     saved = read_tensors(user_path(file), inner="model")
     for name, value in _CONSTANTS.items():
         if (found := saved.pop(name, torch.tensor(value))).flatten().tolist() != [value]:
@@ -106,4 +113,4 @@ def _config(
         "latent_dim": len(state["model.dynamics.0._model.6.bias"]),
         "termination": "model.termination._model.0.bias" in state,
     }
-    return Config(**sizes, bins=bins, q_heads=heads, discount=discount)
+    return Config(**sizes, bins=bins, q_heads=heads, clips=True, discount=discount)

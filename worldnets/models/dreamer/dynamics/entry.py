@@ -67,11 +67,11 @@ class CheckedDynamics(FastModule):
         inputs, full = self._inputs(embed, prev_action, is_first)
         if not full:
             raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
-        if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
-            trained.note(full[-1], self.core)
         lead = full[:-1]
         noise = self._noise(full[-1], math.prod(lead), sample, generator)
         states, last, posterior = self._infer(fold(inputs, lead), lead, state, noise)
+        if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
+            states = states._replace(deter=trained.note(states.deter, full[-1], self.core))
         prior = self.latent.prior(states.deter.to(placement(self)[1]))
         return Filtered(states, last, prior, posterior)
 
