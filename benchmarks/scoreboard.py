@@ -20,7 +20,7 @@ from scoreboard_tasks import TASKS, record
 from timing import WARM_ALLOCATOR, cpu_name
 
 import worldnets as wn
-from worldnets._files import atomic_path
+from worldnets._base.files import atomic_path
 
 HERE = Path(__file__).resolve().parent
 SEEDS = 1, 2, 3  # choose defaults on others

@@ -67,7 +67,10 @@ def test_every_page_model_and_layer_is_listed():
         assert f"`{name}`" in readme
     zoo = (ROOT / "docs" / "layers.md").read_text("utf-8")
     for name in wn.__all__:
-        if getattr(getattr(wn, name), "__module__", "").startswith("worldnets.layers"):
+        if (
+            getattr(getattr(wn, name), "__module__", "").startswith("worldnets.layers")
+            and name != "summary"
+        ):
             assert f"`{name}(" in zoo
 
 

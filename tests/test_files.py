@@ -10,8 +10,8 @@ import torch
 
 import worldnets as wn
 from tests.replay.rows import add_steps, counting
-from worldnets import _files
-from worldnets._files import atomic_path
+from worldnets._base import files
+from worldnets._base.files import atomic_path
 
 # The module is run by its path, which spares the process the import of torch.
 WRITER = """
@@ -25,7 +25,7 @@ with runpy.run_path(sys.argv[1])["atomic_path"](sys.argv[2]) as temporary:
 
 
 def writer(path):
-    command, pipe = [sys.executable, "-c", WRITER, _files.__file__, path], subprocess.PIPE
+    command, pipe = [sys.executable, "-c", WRITER, files.__file__, path], subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
     assert process.stdout.readline() == "writing\n"
     return process
@@ -62,15 +62,15 @@ def test_writers_that_race_all_succeed(tmp_path):
 
 
 def test_a_claim_that_is_swept_before_it_is_locked_is_made_again(tmp_path, monkeypatch):
-    lock = _files.lock
+    lock = files.lock
 
     def sweep_first(file, wait):
-        monkeypatch.setattr(_files, "lock", lock)
-        _files.remove_abandoned(tmp_path.iterdir())
+        monkeypatch.setattr(files, "lock", lock)
+        files.remove_abandoned(tmp_path.iterdir())
         lock(file, wait)
 
-    monkeypatch.setattr(_files, "lock", sweep_first)
-    path, file = _files.claim(tmp_path, "a", ".tmp")
+    monkeypatch.setattr(files, "lock", sweep_first)
+    path, file = files.claim(tmp_path, "a", ".tmp")
     with file:
         assert list(tmp_path.iterdir()) == [path]
 

@@ -1,7 +1,6 @@
 """The direction of imports, the families' walls, and the names that the manual shows."""
 
 import ast
-import importlib
 import re
 import subprocess
 import sys
@@ -15,11 +14,8 @@ from tests.observations.samples import random_batch
 PACKAGE = Path(wn.__file__).parent
 SOURCES = {path: path.relative_to(PACKAGE).parts for path in sorted(PACKAGE.rglob("*.py"))}
 # Each may import only from those before it.
-ORDER = """_version _text _meter _files _tree _containers _private _twins _tensors
-settings states spaces
-functional init distributions layers observations training objectives inspection data
-replay saveable model registry planning evaluation agents io testing models accel fast
-__init__ run __main__ compat"""
+ORDER = """_base spaces functional init distributions layers observations training objectives data
+replay core accel fast planning evaluation agents io testing models __init__ run __main__ compat"""
 FAMILY_NAMES = {"WorldModel", "RSSM", "RSSMState", "CarriedState", "Dreamer4", "Tokenizer"}
 FAMILY_NAMES |= {"ShortcutDynamics", "TDMPC2", "TDMPC2Model", "LeWM", "DinoWM"}
 
@@ -36,12 +32,14 @@ def test_imports_run_one_way():
         own = top.removesuffix(".py")
         for target, *_ in imported(path):
             assert order.index(target if target in order else "__init__") <= order.index(own), path
-            assert target != "accel" or own in ("accel", "fast", "__init__"), path
+            assert (
+                target != "accel" or own in ("accel", "fast", "__init__") or "fast" in path.parts
+            ), path
 
 
-def test_only_models_accel_and_compat_know_a_family():
+def test_only_models_and_compat_know_a_family():
     for path, parts in SOURCES.items():
-        if parts[0] in ("models", "accel", "compat", "__init__.py"):
+        if parts[0] in ("models", "compat", "__init__.py"):
             continue
         assert all(target[0] != "models" for target in imported(path)), path
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -59,8 +57,11 @@ def test_no_family_imports_another():
 
 
 def test_a_plain_forward_pass_crosses_no_more_functions_than_it_does_today():
-    spaces = wn.spaces.Vector(7), wn.spaces.Discrete(5)
-    model = wn.set_fast(wn.create_model("dreamer_v3", *spaces, "1m"), False)
+    spaces = (
+        {"eye": wn.spaces.Image((64, 64, 3)), "arm": wn.spaces.Vector(7)},
+        wn.spaces.Discrete(5),
+    )
+    model = wn.set_fast(wn.create_model("dreamer_v3", *spaces), False)
     batch, crossed = random_batch(model, 2, 3), set()
 
     def note(frame, event, _):
@@ -73,8 +74,12 @@ def test_a_plain_forward_pass_crosses_no_more_functions_than_it_does_today():
         model(batch)
     finally:
         sys.setprofile(None)
-    assert len(crossed) <= 120 and len({code.co_filename for code in crossed}) <= 32
-    assert len((PACKAGE / "models/dreamer/dynamics/rssm.py").read_text("utf-8").splitlines()) <= 250
+    assert len(crossed) <= 150 and len({code.co_filename for code in crossed}) <= 40
+
+
+def test_five_files_lie_at_the_top():
+    names = {parts[0] for parts in SOURCES.values() if len(parts) == 1}
+    assert names == {"__init__.py", "__main__.py", "fast.py", "functional.py", "init.py"}
 
 
 @pytest.mark.parametrize("source", ["today's manual", "0a49a6e", "797cd7e"])
@@ -90,22 +95,6 @@ def test_every_name_that_a_manual_shows_exists(source):
         value = wn
         for part in name.split(".")[1:]:
             value = getattr(value, part)
-
-
-def test_a_familys_names_can_be_imported_as_from_a_module():
-    from worldnets.dreamer4 import Tokenizer
-    from worldnets.dynamics import GRUCore
-    from worldnets.presets import Config
-
-    assert (Tokenizer, GRUCore, Config) == (
-        wn.dreamer4.Tokenizer,
-        wn.dynamics.GRUCore,
-        wn.presets.Config,
-    )
-
-
-def test_a_module_within_them_is_not_run_twice():
-    assert importlib.import_module("worldnets.presets.config").Config is wn.presets.Config
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

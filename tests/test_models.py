@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map
 
 import worldnets as wn
 from tests.observations.samples import scramble
+from worldnets._base.states import expand, select
 from worldnets.spaces import Discrete, Image, Vector
-from worldnets.states import expand, select
 from worldnets.testing import CHECKS, random_batch, run_check
 
 OBS = {"arm": {"joints": Vector(2), "tool": Discrete([3, 2], start=1)}, "eye": Image((12, 16, 3))}
@@ -113,7 +113,7 @@ def test_a_tiny_model_learns_a_corridor_and_walks_to_a_goal(name, updates):
 def with_placeholders(model):
     """Two batches that differ only in the observations that they lack."""
     batch, other = random_batch(model), random_batch(model)["obs"]
-    missing = batch["is_terminal"] & (torch.arange(4) < 3)[:, None]
+    missing = batch["is_first"].roll(-1, 1) & (torch.arange(4) < 3)[:, None]
 
     def mixed(own, stand_in):
         return torch.where(missing.view(*missing.shape, *[1] * (own.dim() - 2)), stand_in, own)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.testing import assert_close
 
-from worldnets import _private
+from worldnets._base import private
 from worldnets.distributions.draws import draw_index, mixed_probs
 from worldnets.distributions.policy import _log_ndtr
 from worldnets.spaces.values import as_tensor
@@ -13,7 +13,7 @@ from worldnets.spaces.values import as_tensor
 def test_a_device_assertion_has_a_message_that_cuda_takes(monkeypatch):
     messages = []
     monkeypatch.setattr(torch, "_assert_async", lambda condition, text: messages.append(text))
-    _private.assert_on_device(torch.tensor(True), 'Größe "' * 100)
+    private.assert_on_device(torch.tensor(True), 'Größe "' * 100)
     assert len(messages[0].encode()) < 255 and '"' not in messages[0]
 
 

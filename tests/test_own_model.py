@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import worldnets as wn
 from tests.own_models import Mine, Recurrent, Stacking, State
+from worldnets._base.states import select
 from worldnets.spaces import Discrete, Image, Vector
-from worldnets.states import select
 from worldnets.testing import CHECKS, random_batch, run_check
 
 PLACE, PUSH = Vector(2), Vector(2, low=-1, high=1)
@@ -128,7 +128,7 @@ def test_a_subclass_comes_back_as_itself_once_it_is_defined(tmp_path, monkeypatc
 
     wn.save(Variant(PLACE, PUSH), tmp_path / "model")
     assert type(wn.load(tmp_path / "model")) is Variant
-    monkeypatch.delitem(wn.saveable.KINDS, Variant.kind)
+    monkeypatch.delitem(wn.core.saveable.KINDS, Variant.kind)
     with pytest.raises(ValueError, match="Variant' is unknown.*define or import its class first"):
         wn.load(tmp_path / "model")
 

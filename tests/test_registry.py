@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import worldnets as wn
 from tests.own_models import Mine, Recurrent
-from worldnets import registry
+from worldnets.core import registry
 from worldnets.spaces import Discrete, Image, Vector
 
 SPACES = Vector(2), Discrete(3)

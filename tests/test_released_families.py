@@ -87,3 +87,9 @@ def test_a_run_goes_on(command, tmp_path, run, more, steps):  # noqa: F811
     assert status == 0, errors
     (state,) = (tmp_path / run).glob("saves/*/state.pt")
     assert torch.load(state)["steps"] == steps
+
+
+def test_torch_load_still_opens_the_pickled_models():
+    saved = torch.load(RELEASE / "states.pt")
+    for name, model in torch.load(RELEASE / "models.pt", weights_only=False).items():
+        assert_close(stored.outputs(model), saved[name]["outputs"], **CLOSE)

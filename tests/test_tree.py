@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import _pytree
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.spaces import Schema, Vector
 
 TREES = st.recursive(
@@ -20,8 +20,8 @@ TREES = st.recursive(
 
 @given(TREES)
 def test_the_walk_agrees_with_torchs_own(tree):
-    assert _tree.map_leaves(lambda _, x: -x, tree) == _pytree.tree_map(lambda x: -x, tree)
-    assert _tree.leaves(tree) == [
+    assert trees.map_leaves(lambda _, x: -x, tree) == _pytree.tree_map(lambda x: -x, tree)
+    assert trees.leaves(tree) == [
         (tuple(step.idx if hasattr(step, "idx") else step.key for step in path), leaf)
         for path, leaf in _pytree.tree_leaves_with_path(tree)
     ]
@@ -29,9 +29,9 @@ def test_the_walk_agrees_with_torchs_own(tree):
 
 def test_children_decide_where_the_walk_stops():
     def children(path, node):
-        return None if _tree.key(path) == "a/b" else _tree.containers(path, node)
+        return None if trees.key(path) == "a/b" else trees.containers(path, node)
 
-    found = _tree.leaves({"a": {"b": (1, 2), "c": [3]}}, children)
+    found = trees.leaves({"a": {"b": (1, 2), "c": [3]}}, children)
     assert found == [(("a", "b"), (1, 2)), (("a", "c", 0), 3)]
 
 
@@ -39,13 +39,13 @@ def test_a_tree_that_holds_itself_is_refused():
     tree = {}
     tree["again"] = tree
     with pytest.raises(ValueError, match="again/again.* more than 64 levels"):
-        _tree.leaves(tree)
+        trees.leaves(tree)
 
 
 def test_a_walk_keeps_nothing_alive():
     gc.disable()
     try:
-        leaf = weakref.ref(_tree.leaves({"a": [torch.ones(1)]})[0][1])
+        leaf = weakref.ref(trees.leaves({"a": [torch.ones(1)]})[0][1])
         assert leaf() is None
     finally:
         gc.enable()
@@ -56,7 +56,7 @@ def test_it_compiles_into_one_graph():
     schema = pickle.loads(pickle.dumps(Schema(space)))
 
     def run(value):
-        by_key = {_tree.key(path): x + 1 for path, x in _tree.leaves(value)}
+        by_key = {trees.key(path): x + 1 for path, x in trees.leaves(value)}
         return schema.flatten(schema.unflatten(by_key))
 
     found = torch.compile(run, fullgraph=True, backend="eager")(schema.example())

@@ -1,7 +1,5 @@
 """A zoo of world models, and of their layers, for PyTorch."""
 
-import sys
-
 from worldnets import (
     distributions,
     evaluation,
@@ -14,18 +12,20 @@ from worldnets import (
     spaces,
     training,
 )
-from worldnets._version import __version__
+from worldnets._base.version import __version__
 from worldnets.accel.explain import explain
 from worldnets.agents import Actor, Critic, Dreamer
+from worldnets.core.model import Model, Output, Trajectory
+from worldnets.core.registry import create_model, list_models, register_model
 from worldnets.evaluation import evaluate
 from worldnets.fast import accelerate, set_fast, set_recompute
 from worldnets.init import per_layer_ortho_init_weights
-from worldnets.inspection import summary
 from worldnets.io import export_step, load, save
 from worldnets.layers.attention import Attention
 from worldnets.layers.cnn import CNN, DeCNN, NatureCNN, cnn_forward
 from worldnets.layers.factories import create_layer_with_args, create_layers, miniblock
 from worldnets.layers.heads import ScalarHead
+from worldnets.layers.inspection import summary
 from worldnets.layers.linear import BlockLinear, NormedLinear
 from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import MLP, EnsembleMLP
@@ -39,7 +39,6 @@ from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
 from worldnets.layers.vit import AdaLNBlock, ViT, ViTBlock
-from worldnets.model import Model, Output, Trajectory
 from worldnets.models import dreamer4
 from worldnets.models.dreamer import dynamics, presets
 from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
@@ -50,7 +49,6 @@ from worldnets.models.tdmpc2 import TDMPC2, load_tdmpc2
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
 from worldnets.planning import CEM, MPPI
-from worldnets.registry import create_model, list_models, register_model
 from worldnets.replay import HindsightReplay, Recorder, SequenceReplay
 from worldnets.testing import check_model
 from worldnets.training import (
@@ -63,17 +61,6 @@ from worldnets.training import (
     polyak_update,
 )
 from worldnets.training.graphs import capture
-
-# So that `from worldnets.presets import ...` finds what `wn.presets` is. The modules within are
-# listed too, or Python would run them again, and define each class twice.
-sys.modules.update(
-    {
-        __name__ + name.removeprefix(x.__name__.rpartition(".")[0]): module
-        for x in (dreamer4, dynamics, presets)
-        for name, module in list(sys.modules.items())
-        if f"{name}.".startswith(f"{x.__name__}.")
-    }
-)
 
 __all__ = [
     "CEM",

@@ -86,8 +86,16 @@ def two_hot_mean(probs: Tensor, bins: Tensor) -> Tensor:
     return (differences * bins[-half:]).sum(-1)
 
 
-def floor_kl(kl: Tensor, free_nats: float, over: Literal["step", "mean"] = "step") -> Tensor:
+def floor_kl(
+    kl: Tensor,
+    free_nats: float,
+    over: Literal["step", "mean"] = "step",
+    *,
+    mean: Tensor | None = None,
+) -> Tensor:
     """Floor each value of `kl` (DreamerV3), or its mean (V1, V2). The shape is kept.
+
+    `mean` stands in for `kl.mean()`, where only some steps count, or those of other ranks too.
 
     >>> kl = torch.tensor([0.5, 3.0])
     >>> floor_kl(kl, 1.0).mean(), floor_kl(kl, 1.0, "mean").mean()
@@ -95,4 +103,5 @@ def floor_kl(kl: Tensor, free_nats: float, over: Literal["step", "mean"] = "step
     """
     if over not in ("step", "mean"):
         raise ValueError(f"`over` must be 'step' or 'mean', got {over!r}.")
-    return torch.where((kl if over == "step" else kl.mean()) < free_nats, free_nats, kl)
+    level = kl if over == "step" else kl.mean() if mean is None else mean
+    return torch.where(level < free_nats, free_nats, kl)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import worldnets as wn
-from worldnets.accel import acting, mlp, native
+from worldnets.accel import mlp, native
+from worldnets.models.dreamer.fast import acting
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

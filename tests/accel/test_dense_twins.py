@@ -12,7 +12,7 @@ import worldnets as wn
 from tests.accel.conftest import Path
 from tests.accel.twins import assert_close, assert_twins, batch_for, weighted, world_model
 from tests.io.tiny import scrambled
-from worldnets import _private
+from worldnets._base import private
 from worldnets.accel import native
 from worldnets.distributions import TwoHot, merge, split
 
@@ -52,7 +52,7 @@ def test_the_mean_and_the_loss(output, bins):
 def test_under_autocast_the_stack_and_the_tape_multiply_in_bfloat16(monkeypatch):
     if not native.multiplies_bfloat16():
         pytest.skip("needs AVX-512's bfloat16 instructions")
-    monkeypatch.setattr(_private, "_cpu_name", lambda: "AMD")
+    monkeypatch.setattr(private, "_cpu_name", lambda: "AMD")
     roundings, bind = set(), native.calls.bind
 
     def noting(name, *arrays, options=()):

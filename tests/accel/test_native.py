@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worldnets import _private
+from worldnets._base import private
 from worldnets.accel import kernels, native, products
 from worldnets.accel.native import build
 
@@ -78,7 +78,7 @@ def test_a_weights_gradient_equals_autograds(groups, rows, k, n, flip, cpu):
     weight = (torch.zeros(groups, n, k).mT if flip else torch.zeros(groups, k, n)).requires_grad_()
     (products.grouped(x, groups) @ weight).backward(products.grouped(grad, groups))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_private, "_cpu_name", lambda: cpu)
+        patch.setattr(private, "_cpu_name", lambda: cpu)
         found = products.weight_gradient(x, grad, weight, natively=True)
     torch.testing.assert_close(found, weight.grad, atol=2e-4, rtol=1e-4)
 
@@ -144,16 +144,16 @@ def test_a_good_build_is_kept_where_nothing_can_be_cached_or_deleted(builds, tmp
 
 def test_private_operators_have_fallbacks(monkeypatch):
     net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
-    fast = set(_private.modules(net)), set(_private.tensors(net)), _private.first_parameter(net)
-    monkeypatch.setattr(_private, "_MODULE_TABLES", False)
-    assert fast[:2] == (set(_private.modules(net)), set(_private.tensors(net)))
-    assert fast[2] is _private.first_parameter(net) and _private.has_hooks(net)
+    fast = set(private.modules(net)), set(private.tensors(net)), private.first_parameter(net)
+    monkeypatch.setattr(private, "_MODULE_TABLES", False)
+    assert fast[:2] == (set(private.modules(net)), set(private.tensors(net)))
+    assert fast[2] is private.first_parameter(net) and private.has_hooks(net)
 
     x = torch.randn(1, 2, 4, 4, requires_grad=True)
     y, indices = torch.nn.functional.max_pool2d(x, 2, return_indices=True)
     wanted = torch.autograd.grad(y, x, y)[0]
     monkeypatch.setattr(torch.ops, "aten", object())
-    torch.testing.assert_close(_private.max_pool_backward(y, x, indices), wanted)
+    torch.testing.assert_close(private.max_pool_backward(y, x, indices), wanted)
 
 
 @given(st.sampled_from([1, 4, 16, 32]), sides, st.floats(0, 1), st.booleans())

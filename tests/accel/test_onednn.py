@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.accel.twins import assert_close, assert_twins, learn, world_model
-from worldnets import _private
+from worldnets._base import private
 from worldnets.accel import mlp, products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 def force(patch):
     """Returns a list that grows with each of oneDNN's products."""
-    calls, linear = [], _private.onednn_linear
-    patch.setattr(_private, "onednn_linear", lambda *args: calls.append(1) or linear(*args))
-    patch.setattr(_private, "_cpu_name", lambda: "AMD")
+    calls, linear = [], private.onednn_linear
+    patch.setattr(private, "onednn_linear", lambda *args: calls.append(1) or linear(*args))
+    patch.setattr(private, "_cpu_name", lambda: "AMD")
     patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     patch.setattr(products, "ONEDNN_WORK", 1)
     patch.setattr(mlp, "_LEAN_VALUES", 1)

@@ -17,8 +17,9 @@ from tests.accel.twins import (
     weighted,
     world_model,
 )
-from worldnets.accel import acting, gate, native, spectral
+from worldnets.accel import gate, native, spectral
 from worldnets.accel.compiled import Compiled
+from worldnets.models.dreamer.fast import acting
 
 
 def node_names(tensor):

@@ -23,7 +23,7 @@ from tests.accel.twins import (
     world_model,
 )
 from tests.io.tiny import PRESETS
-from worldnets import _private
+from worldnets._base import private
 
 every_preset = pytest.mark.parametrize("preset", PRESETS)
 both_cores = pytest.mark.parametrize("preset", ["dreamer_v3", "dreamer_v3_2023"])
@@ -203,7 +203,7 @@ def test_float64_agrees_to_rounding(path, preset):
 
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_bfloat16_autocast_follows_the_weights(path, monkeypatch, has_instructions):
-    monkeypatch.setattr(_private, "cpu_has_bfloat16", lambda: has_instructions)
+    monkeypatch.setattr(private, "cpu_has_bfloat16", lambda: has_instructions)
 
     def job(model):
         losses = []

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import worldnets as wn
 from tests.observations.samples import PRESETS, random_batch, scramble, small
-from worldnets.dynamics import encode_actions
+from worldnets.models.dreamer.dynamics import encode_actions
 from worldnets.spaces import Discrete, Vector
 
 gym = pytest.importorskip("gymnasium")

@@ -1,3 +1,3 @@
-"""Every fast path. Importing this registers each as the twin of a function marked `has_twin`."""
+"""Kernels, the tracer and the layers' fast paths, which importing this registers as twins."""
 
-from worldnets.accel import acting, cnn, dynamics, mlp, two_hot  # noqa: F401
+from worldnets.accel import cnn, mlp, two_hot  # noqa: F401

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from worldnets._tensors import has_own_memory
+from worldnets._base.tensors import has_own_memory
 
 
 class Context(Protocol):

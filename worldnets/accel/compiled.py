@@ -8,8 +8,8 @@ from typing import Generic
 import torch
 from torch import nn
 
-from worldnets import _private
-from worldnets._twins import Arguments, Result
+from worldnets._base import private
+from worldnets._base.twins import Arguments, Result
 from worldnets.accel.gate import Unfit
 
 _FAILED: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -41,7 +41,7 @@ class Compiled(Generic[Arguments, Result]):
                     dynamic=False,
                     options={"layout_optimization": False},  # it would copy weights on every call
                 )
-            with _private.many_compilations():
+            with private.many_compilations():
                 return self._compiled(*args, **keywords)
         except Exception as error:  # the compiler's errors share no base class
             reason = str(error)[:300]

@@ -8,9 +8,9 @@ from typing import Concatenate, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from worldnets import _private
-from worldnets._tensors import has_own_memory
-from worldnets._twins import CHOICES, TWINS, Arguments, Result
+from worldnets._base import private
+from worldnets._base.tensors import has_own_memory
+from worldnets._base.twins import CHOICES, TWINS, Arguments, Result
 from worldnets.accel import native
 from worldnets.layers.base import FastModule
 
@@ -79,11 +79,11 @@ def register(
 
 def require_eager(x: Tensor) -> None:
     """`x` must be real data that no tracer, transform or global hook is watching."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _private.is_transformed():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or private.is_transformed():
         raise Unfit("a compiler or a torch.func transform is at work")
     if not (x.is_cpu or x.is_cuda) or not has_own_memory(x) or not x.numel():
         raise Unfit("the input is empty, or no ordinary tensor on a CPU or on CUDA")
-    if _private.has_global_hooks():
+    if private.has_global_hooks():
         raise Unfit("a hook is registered on all modules")
 
 
@@ -109,7 +109,7 @@ def stock_class(module: nn.Module) -> type:
     kind = _stock_class(own)
     if kind is None or not _COMPUTING.isdisjoint(vars(module)):
         raise Unfit(f"its {type(module).__name__} is your own, changed or reparametrised")
-    if _private.has_hooks(module):
+    if private.has_hooks(module):
         raise Unfit(f"its {type(module).__name__} has a hook")
     return kind
 
@@ -117,7 +117,7 @@ def stock_class(module: nn.Module) -> type:
 def require_stock(*roots: nn.Module) -> None:
     """`stock_class` for these modules and all within them."""
     for root in roots:
-        for module in _private.modules(root):
+        for module in private.modules(root):
             stock_class(module)
 
 
@@ -159,7 +159,7 @@ def choose_engine(owner: FastModule, x: Tensor, weights: Iterable[Tensor], rows:
     dtype = output_dtype = torch.get_autocast_dtype(x.device.type) if autocast else stored
     if autocast and x.is_cpu:
         # Without instructions for it, or on few rows, a narrower product is only slower.
-        pays = dtype == torch.bfloat16 and _private.cpu_has_bfloat16() and rows >= MANY_ROWS
+        pays = dtype == torch.bfloat16 and private.cpu_has_bfloat16() and rows >= MANY_ROWS
         dtype = dtype if pays else stored
     if not owner.accelerated:
         return Engine("default", "wn.accelerate was not called", dtype, output_dtype)
@@ -172,7 +172,7 @@ def choose_engine(owner: FastModule, x: Tensor, weights: Iterable[Tensor], rows:
     if native.library() is None:
         return Engine("default", "there is no C++ compiler", dtype, output_dtype)
     # Intel's CPUs are fast in bfloat16 only with AMX, which oneDNN uses and our kernel does not.
-    rounds = output_dtype == torch.bfloat16 and _private.has_onednn_on_amd()
+    rounds = output_dtype == torch.bfloat16 and private.has_onednn_on_amd()
     rounds = rounds and native.multiplies_bfloat16()
     reason = f"{output_dtype if rounds else dtype} products" * autocast
     return Engine("native", reason, dtype, output_dtype, rounds)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets import _private
+from worldnets._base import private
 from worldnets.accel import native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 
@@ -29,7 +29,7 @@ class _Pool(torch.autograd.Function):
         layout = torch.channels_last
         grad = grad.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         like = torch.empty(ctx.shape, dtype=grad.dtype, device=grad.device, memory_format=layout)
-        return _private.max_pool_backward(grad, like, *ctx.saved_tensors)
+        return private.max_pool_backward(grad, like, *ctx.saved_tensors)
 
 
 def _windows(x: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from worldnets import _private
-from worldnets._tensors import has_own_memory
+from worldnets._base import private
+from worldnets._base.tensors import has_own_memory
 from worldnets.accel import native
 from worldnets.accel.backward import Context
 from worldnets.accel.gate import MANY_ROWS, Engine
@@ -74,13 +74,13 @@ def native_bmm(a: Tensor, b: Tensor, bias: Tensor | None = None, rounds: bool = 
 def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
     if a.stride(2) != 1 and b.numel() < a.numel() and b[0].T.stride(1) != 1:
         return _by_onednn(b.mT, a.mT).mT  # it transposes such a left side: take the smaller one
-    products = [_private.onednn_linear(x, y.T) for x, y in zip(a, b, strict=True)]
+    products = [private.onednn_linear(x, y.T) for x, y in zip(a, b, strict=True)]
     return products[0][None] if len(a) == 1 else torch.stack(products, 1).transpose(0, 1)
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     """On AMD's CPUs, MKL makes no use of AVX-512, and is slow on narrow layers even without it."""
-    if torch.compiler.is_compiling() or not _private.has_onednn_on_amd():
+    if torch.compiler.is_compiling() or not private.has_onednn_on_amd():
         return False
     rows, (inputs, outputs) = a.shape[-2], b.shape[-2:]
     is_narrow = min(inputs, outputs) <= _NARROW and a.is_contiguous()
@@ -142,6 +142,6 @@ def weight_gradient(
     """That of `multiply`, from all steps' `(..., M, width)` at once, laid out as `weight` is."""
     a, b = (grouped(rows.flatten(0, -2), weight.shape[0]) for rows in (x, grad))
     # On Intel's CPUs, MKL is the faster with a transposed left side.
-    is_native = natively and _private.has_onednn_on_amd()
+    is_native = natively and private.has_onednn_on_amd()
     product = functools.partial(native_bmm, rounds=rounds) if is_native else library_bmm
     return product(b.mT, a).mT if weight.stride(1) == 1 else product(a.mT, b)

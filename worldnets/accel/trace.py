@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._twins import TWINS
+from worldnets._base.twins import TWINS
 from worldnets.accel import kernels
 from worldnets.accel.gate import Engine, Unfit
 from worldnets.accel.kernels import Kernel, NormAct

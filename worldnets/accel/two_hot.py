@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from worldnets._tensors import is_on_host
+from worldnets._base.tensors import is_on_host
 from worldnets.accel import gate, native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 from worldnets.accel.gate import MANY_ROWS, Plan, Unfit

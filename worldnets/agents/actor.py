@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worldnets import _tree
-from worldnets._tensors import check_range
+from worldnets._base import trees
+from worldnets._base.tensors import check_range
 from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
+from worldnets.core.saveable import Saveable
 from worldnets.distributions.discrete import Categorical
 from worldnets.distributions.events import per_element
 from worldnets.distributions.policy import ClippedGaussian, Policy
@@ -21,7 +22,6 @@ from worldnets.layers.factories import ModuleType
 from worldnets.layers.mlp import Activation, DreamerMLP, Norm
 from worldnets.observations import keys
 from worldnets.observations.actions import action_range, action_schema, action_specs, coded_range
-from worldnets.saveable import Saveable
 from worldnets.spaces import Discrete, Vector
 from worldnets.spaces.values import as_tensor, torch_dtype
 
@@ -57,6 +57,7 @@ class Actor(Saveable):
     (tensor([1, 1, 1, 1]), torch.Size([4, 2]), torch.Size([4]))
     """
 
+    _training_settings = "min_std", "max_std", "init"
     _editable = "min_std", "max_std", "unimix"
 
     def __init__(
@@ -145,11 +146,11 @@ class Actor(Saveable):
         """The masks by key. A stray one is an error, because ignoring it would allow everything."""
         discrete = [key for key, spec in self._specs.items() if isinstance(spec, Discrete)]
 
-        def children(path: _tree.Path, node: object) -> _tree.Branch | None:
-            is_leaf = _tree.key(path) in self._specs and not isinstance(node, Mapping)
-            return None if is_leaf or isinstance(node, list) else _tree.containers(path, node)
+        def children(path: trees.Path, node: object) -> trees.Branch | None:
+            is_leaf = trees.key(path) in self._specs and not isinstance(node, Mapping)
+            return None if is_leaf or isinstance(node, list) else trees.containers(path, node)
 
-        found = {_tree.key(path): x for path, x in _tree.leaves(mask, children) if x is not None}
+        found = {trees.key(path): x for path, x in trees.leaves(mask, children) if x is not None}
         for key, item in found.items():
             if key not in discrete:
                 raise ValueError(

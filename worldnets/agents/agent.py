@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import Unpack
 
-from worldnets.model import Draw, Model
-from worldnets.saveable import KINDS, Saveable
+from worldnets._base.states import State
+from worldnets.core.model import Draw, Model
+from worldnets.core.saveable import KINDS, Saveable
 from worldnets.spaces import Vector
-from worldnets.states import State
 from worldnets.training.recipe import AgentRecipe, Recipe
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array
+from worldnets._base.tensors import Array
 from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
+from worldnets.core.saveable import Saveable
 from worldnets.distributions.discrete import Bernoulli
 from worldnets.distributions.regression import Regression, TwoHot
 from worldnets.init import Scheme
@@ -15,7 +16,6 @@ from worldnets.layers.base import as_size
 from worldnets.layers.factories import ModuleType
 from worldnets.layers.heads import Output, ScalarHead
 from worldnets.layers.mlp import Activation, Norm
-from worldnets.saveable import Saveable
 from worldnets.spaces.values import as_tensor
 from worldnets.training.parameters import polyak_update
 
@@ -42,6 +42,7 @@ class Critic(Saveable):
     >>> critic.update_slow()  # after each step of the optimiser
     """
 
+    _training_settings = "slow_rate", "init"
     _editable = ("slow_rate",)
 
     def __init__(

@@ -8,19 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
+from worldnets._base.states import State, features_of, stack
 from worldnets.agents.actor import Actor
 from worldnets.agents.agent import Agent
 from worldnets.agents.critic import Critic
 from worldnets.agents.masks import ObservedMasks
+from worldnets.core.model import Draw, Model, Output, Trajectory
 from worldnets.distributions import Bernoulli, Regression, TwoHot
 from worldnets.distributions.policy import Policy, stack_policies
 from worldnets.layers.base import as_size, learns
-from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.observations.actions import action_specs
 from worldnets.spaces import Discrete
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor
-from worldnets.states import State, features_of, stack
 from worldnets.training import ReturnNorm, lambda_returns
 from worldnets.training.ranks import is_distributed
 
@@ -70,6 +70,7 @@ class Dreamer(Agent):
     """
 
     _saved_parts = "model", "actor", "critic"
+    _training_settings = "lam", "pool"
     _editable = "horizon", "lam", "entropy_weight", "replay_value_weight"
 
     def __init__(

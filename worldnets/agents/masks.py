@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from worldnets.model import Model
+from worldnets._base.states import features_of
+from worldnets.core.model import Model
 from worldnets.observations.actions import action_specs
 from worldnets.spaces import Discrete
-from worldnets.states import features_of
 
 
 class ObservedMasks:

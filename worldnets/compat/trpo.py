@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypedDict, Unpack
 
-from worldnets._files import PathLike
+from worldnets._base.files import PathLike
 from worldnets.io.csv import load_csv, save_csv
 from worldnets.spaces.values import as_tensor
 from worldnets.training import assign_parameters, flatten_gradients, flatten_parameters

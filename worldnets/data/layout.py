@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data import naming
 from worldnets.data.arrays import Array, Arrays, Lost, check_size, is_series, step_bytes
 from worldnets.data.formats import hdf5
@@ -259,13 +259,13 @@ def _leaf(key: str, array: Array) -> object:
 def _numeric_part(space: object, arrays: Arrays) -> object:
     """A declared observation space, less the entries of its dicts that are text."""
 
-    def keep(path: _tree.Path, leaf: object) -> object:
-        array = arrays.get(_tree.key(("observations", *path)))
+    def keep(path: trees.Path, leaf: object) -> object:
+        array = arrays.get(trees.key(("observations", *path)))
         return leaf if not path or (array is not None and is_series(array)) else None
 
-    def prune(_: _tree.Branch, built: _tree.Branch) -> _tree.Branch:
+    def prune(_: trees.Branch, built: trees.Branch) -> trees.Branch:
         if isinstance(built, tuple):
             return built
         return {name: part for name, part in built.items() if part is not None}
 
-    return _tree.map_leaves(keep, space, space_children, prune)
+    return trees.map_leaves(keep, space, space_children, prune)

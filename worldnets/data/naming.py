@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data.arrays import Arrays
 
 OBS = ("obs", "observation", "observations")
@@ -77,7 +77,7 @@ def nested(leaves: Mapping[str, object], outer_names: Sequence[str]) -> object:
     """Turn keys such as "obs/arm/joints" into dicts, less a shared outer one such as "obs"."""
     groups: dict[str, dict[str, object]] = {"": {}}
     for key, leaf in leaves.items():
-        *parents, last = key.split("/", _tree.MAX_DEPTH + 1)
+        *parents, last = key.split("/", trees.MAX_DEPTH + 1)
         group, path = groups[""], ""
         for parent in parents:
             path += f"{parent}/"

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from worldnets._files import refuse_pointer
+from worldnets._base.files import refuse_pointer
 from worldnets.data.arrays import Arrays
 
 _MOST_COMPRESSION = 1000

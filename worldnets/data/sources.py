@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from worldnets._files import PathLike, user_path
+from worldnets._base.files import PathLike, user_path
 from worldnets.data.formats import hdf5, lerobot, memory, minari, npz, zarr
 from worldnets.data.recording import Recording, natural_order, require_data
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from worldnets._text import printable
+from worldnets._base.text import printable
 from worldnets.data.arrays import Arrays, Unread
 from worldnets.data.episodes import Timeline
 from worldnets.data.layout import Layout

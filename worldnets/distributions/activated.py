@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._tensors import Array
+from worldnets._base.tensors import Array
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.distributions.gaussian import DiagGaussian
 from worldnets.functional import upcast

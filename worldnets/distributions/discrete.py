@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._tensors import Array, check_range, noise_like
+from worldnets._base.tensors import Array, check_range, noise_like
 from worldnets.distributions.draws import draw_index, mixed_probs
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.functional import upcast

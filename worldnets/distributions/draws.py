@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._tensors import one_hot
-from worldnets._twins import has_twin
+from worldnets._base.tensors import one_hot
+from worldnets._base.twins import has_twin
 from worldnets.functional import upcast
 
 _VECTOR_WIDTH = 16  # a CPU's softmax over a shorter last axis is up to nine times slower

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from worldnets._tensors import Array, constant
+from worldnets._base.tensors import Array, constant
 from worldnets.spaces import Vector
 from worldnets.spaces.values import as_tensor
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array, noise_like
+from worldnets._base.tensors import Array, noise_like
 from worldnets.distributions.events import as_value, check_family, sum_event
 from worldnets.functional import upcast
 

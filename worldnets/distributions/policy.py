@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array, violated
+from worldnets._base.tensors import Array, violated
 from worldnets.distributions.discrete import Categorical
 from worldnets.distributions.events import as_value, per_element, sum_event
 from worldnets.distributions.gaussian import HALF_LOG_2PI, DiagGaussian

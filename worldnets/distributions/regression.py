@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array
+from worldnets._base.tensors import Array
 from worldnets.distributions.events import as_value, per_element, sum_event
 from worldnets.distributions.gaussian import HALF_LOG_2PI
 from worldnets.functional import (

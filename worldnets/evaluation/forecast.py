@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worldnets._base.states import at_time
+from worldnets.core.model import Model
 from worldnets.layers.base import evaluating
-from worldnets.model import Model
 from worldnets.spaces import Discrete, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import as_tensor
-from worldnets.states import select
 
 Reading = dict[str, Tensor]  # one value `(B, T, ...)` for each name
 
@@ -42,12 +42,16 @@ def forecast(
     Each plan is the actions `(B, H, ...)` after the context.
     """
     space, (device, _) = model.obs_space, model.placement
-    steps, (_, length) = model.read_steps(batch["obs"], batch["prev_action"], batch["is_first"])
+    batch = model.read(batch)
+    steps, length = (
+        (batch["obs"], batch["prev_action"], batch["is_first"]),
+        batch["is_first"].shape[1],
+    )
     with evaluating(model):
-        start = model.observe(*select(steps, slice(None), slice(context)), sample=False)
+        start = model.observe(*at_time(steps, slice(context)), sample=False)
         seen = [start]
         if length > context:
-            later = select(steps, slice(None), slice(context, None))
+            later = at_time(steps, slice(context, None))
             seen.append(model.observe(*later, start.last, sample=False))
         features = torch.cat([part.features for part in seen], 1)
         inferred, dreams, all_features = _read(model, features), [], [features]
@@ -77,8 +81,8 @@ def _next_rewards(model: Model, steps: tuple[object, object, Tensor]) -> Tensor:
     """`(B, T)`: each reward as predicted one step before, for a model that infers none."""
     state, rewards = None, [torch.zeros_like(steps[2][:, :1], dtype=torch.float32)]
     for t in range(1, steps[2].shape[1]):
-        state = model.step(*select(steps, slice(None), t - 1), state, sample=False)
-        action = select(steps[1], slice(None), slice(t, t + 1))
+        state = model.step(*at_time(steps, t - 1), state, sample=False)
+        action = at_time(steps[1], slice(t, t + 1))
         rewards.append(torch.as_tensor(model.imagine(state, action, sample=False).reward))
     return torch.cat(rewards, 1)
 

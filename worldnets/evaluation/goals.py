@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from worldnets._base.states import stack
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.evaluation.report import draw_scene
 from worldnets.layers.base import as_size
 from worldnets.planning import Controller
 from worldnets.spaces import Image, Schema
 from worldnets.spaces.values import as_tensor
-from worldnets.states import stack
 
 Info = dict[str, Any]
 _SHOWN, _ATTEMPTS = 4, 100

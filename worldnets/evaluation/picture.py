@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from worldnets._files import PathLike, atomic_path
+from worldnets._base.files import PathLike, atomic_path
 from worldnets.spaces.specs import Spec
 
 INK, FAINT, BLUE, ORANGE = "#1f2328", "#656d76", "#0969da", "#d4570b"

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from worldnets._text import printable
+from worldnets._base.text import printable
 from worldnets.evaluation.picture import BLUE, FAINT, INK, ORANGE, Picture, Scene
 
 _MOST_ELEMENTS = 6

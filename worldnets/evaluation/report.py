@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worldnets._text import printable
+from worldnets._base.text import printable
+from worldnets.core.model import Model
 from worldnets.evaluation.embedding import Embedding
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.layers.base import unwrap
-from worldnets.model import Model
 from worldnets.spaces import Discrete, Image
 from worldnets.spaces.batch import Batch
 

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from worldnets._base.states import map_tensors, select
+from worldnets.core.model import Model
 from worldnets.evaluation.embedding import narrowed, survey
 from worldnets.evaluation.forecast import Forecast, forecast
 from worldnets.evaluation.report import Report
 from worldnets.evaluation.windows import Windows
 from worldnets.layers.base import as_size, unwrap
-from worldnets.model import Model
 from worldnets.observations import keys
 from worldnets.replay import SequenceReplay
 from worldnets.spaces import Discrete, Image, Vector
 from worldnets.spaces.specs import Spec
-from worldnets.states import map_tensors, select
 
 _BATCH_VALUES, _BATCH_ROWS = 2**22, 2**12  # a batch holds at most so many of each, or one window
 _MEAN_VALUES = 2**28  # of a larger column, a random share of the rows gives the mean

@@ -3,21 +3,15 @@
 import dataclasses
 import json
 import math
-import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from worldnets import _tree
+from worldnets._base import trees
+from worldnets.core.model import Model
+from worldnets.core.saveable import KINDS, SPACES, Description, Saveable, describe
 from worldnets.layers.base import COMPILED
-from worldnets.model import Model
-from worldnets.saveable import KINDS, SPACES, Description, Saveable, describe
 from worldnets.spaces import Schema
-
-_TRAINING_SETTINGS = re.compile(
-    r".*_weight|free_nats.*|slow_rate|m.._std|init|max_masked|context_noise|tiny|lam|pool"
-    r"|shortcut_share|tokenizer_frames|clip_unbounded"  # the last is for `adopt`
-)
 
 
 def described(module: Saveable) -> Description:
@@ -53,11 +47,14 @@ def disagreement(description: Description, module: Saveable) -> str | None:
         own = json.loads(json.dumps(describe(part)))
         # A user's class is called otherwise when its script is imported.
         own["kind"], kind = (x["kind"].rpartition(".")[2] for x in (own, stored))
-        for name, value in ({"kind": kind} | {name: stored.get(name) for name in SPACES}).items():
+        for name, value in (
+            {"kind": kind} | {name: stored.get(name) for name in (*SPACES, "conditions")}
+        ).items():
             if own.get(name) != value:
                 return f"its {name} is {own.get(name)}, but the file's is {value}"
         for name, value in stored["config"].items():
-            if own["config"].get(name) != value and not _TRAINING_SETTINGS.fullmatch(name):
+            is_free = name.endswith("_weight") or name in getattr(part, "_training_settings", ())
+            if own["config"].get(name) != value and not is_free:
                 return f"its `{name}` is {own['config'].get(name)!r}, but the file's is {value!r}"
     return None
 
@@ -74,14 +71,14 @@ def check_size(description: Description, tensors: int, elements: int) -> None:
         if count > max(tensors, 64):  # the networks of absent keys have layers but no tensors
             raise ValueError(f"It claims {count} for `{name}`, but holds only {tensors} tensors.")
     for name in description.keys() & SPACES:
-        for _, shape in _tree.leaves(description[name], _described_keys):
+        for _, shape in trees.leaves(description[name], _described_keys):
             if isinstance(shape, list) and math.prod(map(float, shape)) > elements:
                 raise ValueError(
                     f"It claims a key of shape {shape}, but holds only {elements} numbers."
                 )
 
 
-def _described_keys(path: _tree.Path, node: object) -> _tree.Branch | None:
+def _described_keys(path: trees.Path, node: object) -> trees.Branch | None:
     """The children in a space's JSON. The leaves are the shapes of keys that are no images."""
     if not isinstance(node, dict) or node["kind"] == "Image":
         return None
@@ -108,7 +105,7 @@ def _parts(model: nn.Module) -> dict[str, nn.Module]:
 
 def difference(model: nn.Module, rebuilt: nn.Module) -> str | None:
     """How `model` departs from the one that its description builds, or None if it does not."""
-    ignored = {*vars(nn.Module()), "fast", "arguments", "loss_weights"}
+    ignored = {*vars(nn.Module()), "fast", "arguments", "loss_weights", "data"}
     found, wanted = _parts(model), _parts(rebuilt)
     for name in found | wanted:
         label, part, fresh = f"`{name or 'model'}`", found.get(name), wanted.get(name)

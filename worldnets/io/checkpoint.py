@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from worldnets._files import PathLike, atomic_path, refuse_pointer, user_path
-from worldnets._version import __version__
+from worldnets._base.files import PathLike, atomic_path, refuse_pointer, user_path
+from worldnets._base.version import __version__
+from worldnets.core.saveable import Description, Saveable, rebuild, upgraded
 from worldnets.io import blueprint, folders, pickles
 from worldnets.layers.base import COMPILED, Module, Upgrading, unwrap
-from worldnets.saveable import Description, Saveable, rebuild, upgraded
 from worldnets.spaces.values import Device
 
 FORMAT = 2
@@ -192,7 +192,7 @@ def _restore(
         model.load_state_dict(state, assign=True)
     else:
         _fill(model, state)
-        model.adopt(description)
+    model.adopt(description)
     for part_model, weights in loss_weights:
         part_model.loss_weights = weights
     return model

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike, atomic_path, refuse_pointer, user_path
+from worldnets._base.files import PathLike, atomic_path, refuse_pointer, user_path
 from worldnets.io.csv_cells import NUMBER, WORD, is_heading, is_number, limits, parse, plain_digits
 from worldnets.spaces.values import as_tensor
 
@@ -94,8 +94,10 @@ def _read_text(path: PathLike, max_bytes: int, encoding: str | None) -> str:
         or chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_bytes)["encoding"]
     )
     try:
-        return data.decode(name, "replace")  # which matters only in a cell, and is refused there
-    except (TypeError, LookupError):
+        return data.decode(
+            str(name), "replace"
+        )  # which matters only in a cell, and is refused there
+    except LookupError:
         raise ValueError(
             f"{path} is not text in the encoding {name!r}. If it is a workbook, export it as CSV; "
             "if it is text, pass its `encoding`."

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from worldnets._files import PathLike, atomic_path
-from worldnets._private import pytree
+from worldnets._base.files import PathLike, atomic_path
+from worldnets._base.private import pytree
+from worldnets._base.states import State, features_of
 from worldnets.agents import Actor
+from worldnets.core.model import Model
 from worldnets.layers.base import FastModule, placement, required
-from worldnets.model import Model
 from worldnets.spaces import Schema
 from worldnets.spaces.schema import listed_leaves
-from worldnets.states import State, features_of
 
 
 class _Step(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from worldnets.saveable import Saveable
+from worldnets.core.saveable import Saveable
 
 SAVES, WEIGHTS = "saves", "model.safetensors"
 OLD_CHECKPOINT = "checkpoint.pt"

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets import _private, _tree, spaces
-from worldnets.saveable import KINDS, SPACES, Description
+from worldnets import spaces
+from worldnets._base import private, trees
+from worldnets.core.saveable import KINDS, SPACES, Description
 
 _PICKLE_STARTS = b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"
 _ALLOWED: dict[tuple[str, str], object] = {
@@ -25,7 +26,7 @@ _ALLOWED: dict[tuple[str, str], object] = {
     ("torch.storage", "_load_from_bytes"): lambda x: torch.load(
         io.BytesIO(x), "cpu", weights_only=True
     ),
-    **_private.tensor_rebuilders(),
+    **private.tensor_rebuilders(),
 }
 
 
@@ -92,7 +93,7 @@ def _space(schema: _Inert) -> object:
     leaves = vars(schema)["leaves"].items()
     specs = {key: _SPECS[type(x).__name__](**vars(x)) for key, x in leaves}
     return spaces.Schema(
-        _tree.map_leaves(lambda _, key: specs[key], vars(schema)["_tree"])
+        trees.map_leaves(lambda _, key: specs[key], vars(schema)["_tree"])
     ).to_json()
 
 
@@ -105,7 +106,7 @@ def _modules(module: _Inert) -> dict[str, _Inert]:
     waiting = [("", module)]
     while waiting:
         prefix, part = waiting.pop()
-        if len(found) > 2**16 or prefix.count(".") > _tree.MAX_DEPTH:
+        if len(found) > 2**16 or prefix.count(".") > trees.MAX_DEPTH:
             raise ValueError("its modules hold each other")
         found[prefix], children = part, vars(part)["_modules"].items()
         waiting += [(f"{prefix}{name}.", child) for name, child in children if child is not None]

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike, refuse_pointer
+from worldnets._base.files import PathLike, refuse_pointer
 from worldnets.layers.base import Module
 
 

@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from worldnets import _private
+from worldnets._base import private
 
 Module = TypeVar("Module", bound=nn.Module)
 Carry = tuple[Tensor, ...]  # what a sequence layer keeps of the past, each `(*B, ...)`
@@ -67,7 +67,7 @@ def _reset_children(module: nn.Module) -> None:
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of the module's first parameter."""
-    parameter = _private.first_parameter(module)
+    parameter = private.first_parameter(module)
     if parameter is None:
         raise ValueError(f"This {type(module).__name__} has no parameters to tell its device by.")
     return parameter.device, parameter.dtype
@@ -84,14 +84,22 @@ def unwrap(model: Module) -> Module:
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     """Within the block `models` are in eval mode; afterwards each part has its own mode again."""
-    modes = [(module, module.training) for model in models for module in model.modules()]
+    active = [module for model in models for module in private.modules(model) if module.training]
+    _set_mode(active, False)
     try:
-        for model in models:
-            model.eval()
         yield
     finally:
-        for module, training in modes:
+        _set_mode(active, True)
+
+
+def _set_mode(modules: Sequence[nn.Module], training: bool) -> None:
+    """Acting does this at every step, and `nn.Module.__setattr__` is slow."""
+    is_traced = torch.compiler.is_compiling()
+    for module in modules:
+        if is_traced or isinstance(module, torch.jit.ScriptModule):
             module.training = training
+        else:
+            vars(module)["training"] = training
 
 
 def frozen_parts(module: nn.Module) -> list[nn.Module]:
@@ -105,9 +113,10 @@ def frozen_parts(module: nn.Module) -> list[nn.Module]:
 def resting(model: nn.Module) -> AbstractContextManager[None]:
     """In the block, frozen parts keep their statistics, and under `no_grad` all parts do."""
     if not torch.is_grad_enabled():
-        return evaluating(*[model] * model.training)
-    is_partly_frozen = not all(weight.requires_grad for weight in model.parameters())
-    return evaluating(*frozen_parts(model) if is_partly_frozen else ())
+        return evaluating(model)
+    if all(weight.requires_grad for weight in model.parameters()):
+        return nullcontext()
+    return evaluating(*frozen_parts(model))
 
 
 def learns(module: nn.Module) -> bool:
@@ -220,3 +229,10 @@ def resets_for(x: Tensor, is_first: Tensor | None) -> Tensor:
             f"{tuple(is_first.shape)}."
         )
     return is_first.to(x.device, torch.bool)
+
+
+def by_key(modules: Mapping[str, nn.Module]) -> nn.ModuleList:
+    """A list that remembers its `keys`, which may hold dots, as a `ModuleDict`'s may not."""
+    found = nn.ModuleList(modules.values())
+    vars(found)["keys"] = list(modules)
+    return found

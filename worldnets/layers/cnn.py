@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets._twins import has_twin
+from worldnets._base.twins import has_twin
 from worldnets.layers.base import FastModule, as_size, as_sizes, check_width, placement
 from worldnets.layers.factories import (
     ArgsType,

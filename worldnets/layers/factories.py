@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from worldnets._containers import plain
+from worldnets._base.containers import plain
 from worldnets.layers.norm import ChannelLayerNorm, ChannelRMSNorm, LayerNorm, LayerNormChannelLast
 from worldnets.layers.norm import RMSNorm as DreamerRMSNorm
 

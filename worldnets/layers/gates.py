@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from worldnets._twins import has_twin
+from worldnets._base.twins import has_twin
 
 
 @has_twin

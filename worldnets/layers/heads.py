@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from worldnets._twins import has_twin
+from worldnets._base.twins import has_twin
 from worldnets.distributions.discrete import Bernoulli
 from worldnets.distributions.regression import Regression, TwoHot
 from worldnets.init import Scheme

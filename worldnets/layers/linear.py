@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from worldnets._twins import has_twin
+from worldnets._base.twins import has_twin
 from worldnets.init import Scheme, variance_scaling_
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.norm import LayerNorm

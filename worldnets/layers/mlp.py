@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets._tensors import is_on_host
-from worldnets._twins import has_twin
+from worldnets._base.tensors import is_on_host
+from worldnets._base.twins import has_twin
 from worldnets.init import Scheme, output_scheme
 from worldnets.layers.base import FastModule, as_size, as_sizes, check_width
 from worldnets.layers.factories import (

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worldnets._private import is_transformed
+from worldnets._base.private import is_transformed
 from worldnets.layers.base import Upgrading, learns
 
 UNLIMITED = 2**31

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from worldnets._tensors import noise_like
+from worldnets._base.tensors import noise_like
 from worldnets.layers.base import as_size
 
 

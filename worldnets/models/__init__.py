@@ -1,8 +1,8 @@
 """The families. Each has a folder, and a line here."""
 
+from worldnets.core.registry import PAPERS, register_model
 from worldnets.models import dreamer, dreamer4, jepa, tdmpc2
 from worldnets.models.dreamer import presets
-from worldnets.registry import PAPERS, register_model
 
 register_model("dreamer_v1", dreamer.builder(presets.dreamer_v1))
 register_model("dreamer_v2", dreamer.builder(presets.dreamer_v2))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worldnets._base.states import State
 from worldnets.spaces.batch import Batch
-from worldnets.states import State
 
 
 class Context(NamedTuple):
@@ -16,14 +16,14 @@ class Context(NamedTuple):
     batch: Batch
     """The model's own entries are checked tensors on its device; others are as they came."""
     embed: Tensor
-    """The encoder's output."""
+    """The encoder's output, or the features of a model that has no other."""
     states: State
-    """The posterior states."""
+    """A Dreamer's posterior states."""
     features: Tensor
-    """`states.features`, in the model's dtype."""
-    prior: Tensor
-    """Parameters, for `model.dynamics.distribution`."""
-    posterior: Tensor
+    """What the model inferred or predicted for each step, with gradients."""
+    prior: Tensor | None
+    """A Dreamer's parameters, for `model.dynamics.distribution`."""
+    posterior: Tensor | None
     generator: torch.Generator | None
     """The one that the model was called with."""
 

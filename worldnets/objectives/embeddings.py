@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._tensors import noise_like
+from worldnets._base.tensors import noise_like
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite, as_size, check_width
 from worldnets.layers.linear import Linear

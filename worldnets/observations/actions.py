@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from worldnets._tensors import constant
+from worldnets._base.tensors import constant
 from worldnets.distributions.events import per_element
 from worldnets.distributions.policy import clip_to
 from worldnets.observations import keys
@@ -25,7 +25,8 @@ Clip = Literal["none", "bounded", "all"]
 
 def action_schema(space: object) -> Schema:
     """The schema of an action space, in which nothing is an image."""
-    schema = Schema(space, "action", images=False)
+    is_ready = isinstance(space, Schema) and space.name == "action"
+    schema = cast(Schema, space) if is_ready else Schema(space, "action", images=False)
     for key, spec in schema.leaves.items():
         if isinstance(spec, Image):
             raise ValueError(
@@ -87,7 +88,7 @@ def encode_actions(action_space: object, actions: object) -> Tensor:
     return encode_leaves(schema, schema.tensors(actions)[0], torch.float32, "none")
 
 
-def decode_actions(action_space: object, codes: Tensor) -> Any:
+def decode_actions(action_space: object, codes: Tensor, *, clip: bool = True) -> Any:
     """The inverse of `encode_actions`: the largest entry of each choice wins; the rest is clipped.
 
     >>> space = {"grip": Discrete(2), "move": Vector((1,), low=0, high=4)}
@@ -108,7 +109,7 @@ def decode_actions(action_space: object, codes: Tensor) -> Any:
         else:
             centre, half = (per_element(spec, values, code) for values in action_range(spec))
             value = centre + half * code.reshape((*code.shape[:-1], *spec.shape))
-            leaves[key] = clip_to(spec, value)
+            leaves[key] = clip_to(spec, value) if clip else value
     return schema.unflatten(leaves)
 
 

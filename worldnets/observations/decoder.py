@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from worldnets._tensors import Array
+from worldnets._base.tensors import Array
 from worldnets.init import Scheme
 from worldnets.layers.base import Composite, as_size, check_width, required
 from worldnets.layers.factories import ModuleType

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from worldnets._tensors import check_range, constant, one_hot
+from worldnets._base.tensors import check_range, constant, one_hot
 from worldnets.distributions.discrete import Bernoulli, Categorical
 from worldnets.distributions.regression import Regression, Scaling
 from worldnets.spaces.specs import Discrete, Image, Spec, Vector

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from worldnets._base.states import State, map_tensors, select
+from worldnets.core.model import Draw
 from worldnets.layers.base import as_size
-from worldnets.model import Draw
 from worldnets.observations.actions import decode_actions
 from worldnets.planning.planner import Planner
 from worldnets.spaces.values import as_tensor
-from worldnets.states import State, map_tensors, select
 
 
 class Controller:

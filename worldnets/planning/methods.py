@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worldnets._tensors import noise_like
+from worldnets._base.tensors import noise_like
 from worldnets.distributions.draws import draw_index
 from worldnets.planning.planner import Planner
 

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._tensors import constant, noise_like, violated
+from worldnets._base.states import Lead, State, expand, features_of, lead_of, select
+from worldnets._base.tensors import constant, noise_like, violated
+from worldnets.core.model import Draw, Model
 from worldnets.functional import upcast
 from worldnets.layers.base import as_size
-from worldnets.model import Draw, Model
 from worldnets.observations.actions import (
     action_specs,
     decode_actions,
@@ -21,7 +22,6 @@ from worldnets.observations.actions import (
 )
 from worldnets.spaces import Discrete
 from worldnets.spaces.values import as_tensor, common_lead
-from worldnets.states import Lead, State, expand, features_of, lead_of, select
 
 _CHUNK_VALUES = 2**25  # candidates are imagined in chunks of at most so many features
 

@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from worldnets._files import PathLike, atomic_path
+from worldnets._base.files import PathLike, atomic_path
 from worldnets.data.formats.npz import REPLAY_HEADER, array_header, skip
 from worldnets.data.recording import UNREADABLE
 from worldnets.replay.columns import Columns

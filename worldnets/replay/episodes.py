@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from worldnets._files import PathLike, user_path
-from worldnets._meter import meter
+from worldnets._base.files import PathLike, user_path
+from worldnets._base.meter import meter
 from worldnets.data import sources
 from worldnets.data.dataset import Dataset
 from worldnets.data.episodes import Episode
@@ -144,6 +144,7 @@ class EpisodeFolder(Dataset):
     ) -> SequenceReplay:
         capacity = sum(map(self._reader.length, chosen))
         replay = SequenceReplay(self.obs_space, action_space, capacity, 1, directory, seed)
+        replay.stride = self.stride if self.has_action else 1
         self._fill(replay, chosen, progress)
         return replay
 

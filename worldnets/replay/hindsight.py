@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from worldnets._files import PathLike
+from worldnets._base.files import PathLike
 from worldnets.data.arrays import Rows, as_array, positive
 from worldnets.replay.archive import Reader
 from worldnets.replay.goals import STRATEGIES, goal_rows

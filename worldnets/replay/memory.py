@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from worldnets._files import PathLike, claim, remove_abandoned, user_path
+from worldnets._base.files import PathLike, claim, remove_abandoned, user_path
 
 
 def available_memory() -> int | None:

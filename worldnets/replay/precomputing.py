@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldnets._base.states import select
 from worldnets.replay.sequences import SequenceReplay
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import Device
-from worldnets.states import select
 
 _CHUNK = 64  # observations in one call of the encoder
 

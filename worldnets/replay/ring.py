@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldnets._files import PathLike
+from worldnets._base.files import PathLike
 from worldnets.data.arrays import Rows
 from worldnets.replay.columns import FLAG
 from worldnets.replay.memory import allocate

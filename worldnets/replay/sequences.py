@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 from typing_extensions import Self
 
-from worldnets._files import PathLike, user_path
+from worldnets._base.files import PathLike, user_path
 from worldnets.data.arrays import Rows, as_array, positive
 from worldnets.replay import archive, windows
 from worldnets.replay.dataset import Batches, CountedBatches
@@ -44,6 +44,9 @@ class SequenceReplay(RowStore):
     >>> replay.sample(2, 4)["obs"].shape
     torch.Size([2, 4, 3])
     """
+
+    stride = 1
+    """Of the recorded frames, where `EpisodeFolder` has filled it."""
 
     def can_sample(self, length: int) -> bool:
         """Whether some environment holds `length` rows."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from worldnets import _tree
+from worldnets._base import trees
 
 MODES = NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _FINAL_KEYS = ("final_obs", "final_observation")
@@ -138,7 +138,7 @@ class Simulator:
         return obs, info
 
     def _action_device(self, obs: object) -> torch.device | None:
-        tensors = [leaf for _, leaf in _tree.leaves(obs) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for _, leaf in trees.leaves(obs) if isinstance(leaf, torch.Tensor)]
         if not tensors:
             return None
         # A wrapper that turns only the observations into tensors leaves the actions as arrays.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from worldnets._files import PathLike
+from worldnets._base.files import PathLike
 from worldnets.data.arrays import Rows, as_array, positive
 from worldnets.data.dataset import Dataset
 from worldnets.data.formats import memory

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from worldnets._text import printable
-from worldnets._version import __version__
-from worldnets.registry import list_models
+from worldnets._base.text import printable
+from worldnets._base.version import __version__
+from worldnets.core.registry import list_models
 
 DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "demo": True, "updates": 1800}
 _EXTRAS = ("gymnasium", "matplotlib", "PIL", "pygame")

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from worldnets._meter import meter
+from worldnets._base.meter import meter
 from worldnets.evaluation.goals import random_actions
 from worldnets.replay import Recorder, SequenceReplay
 from worldnets.run.two_rooms import TwoRooms

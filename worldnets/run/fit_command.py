@@ -9,12 +9,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from worldnets._files import atomic_path
-from worldnets._text import file_stems
+from worldnets._base.files import atomic_path
+from worldnets._base.text import file_stems
+from worldnets.core.model import Model
 from worldnets.evaluation import Report, diagnose, evaluate, plots
 from worldnets.fast import accelerate
 from worldnets.io import load
-from worldnets.model import Model
 from worldnets.run import setup, sources
 from worldnets.run.folder import RunFolder, newest
 from worldnets.run.journal import Journal

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from worldnets._files import atomic_path, flush_folder, lock
+from worldnets._base.files import atomic_path, flush_folder, lock
 from worldnets.io.folders import OLD_CHECKPOINT, SAVES, read_state, saves
 
 SETTINGS, METRICS, STATE, REPLAY = "run.json", "metrics.jsonl", "state.pt", "replay"

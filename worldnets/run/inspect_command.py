@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from worldnets._text import printable
-from worldnets.inspection import summary
+from worldnets._base.text import printable
+from worldnets.core.saveable import KINDS, SPACES, Description, Saveable, spaces_of
 from worldnets.io import load
 from worldnets.io.checkpoint import describe_file, is_checkpoint
+from worldnets.layers.inspection import summary
 from worldnets.replay import EpisodeFolder
 from worldnets.run.folder import newest, read_metrics, read_settings
 from worldnets.run.sources import reading_options
-from worldnets.saveable import KINDS, SPACES, Description, Saveable, spaces_of
 
 
 def run(given: Mapping[str, Any]) -> bool:

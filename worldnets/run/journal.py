@@ -13,13 +13,13 @@ from typing import Any, SupportsFloat
 
 import torch
 
-from worldnets._files import atomic_path
+from worldnets._base.files import atomic_path
+from worldnets.core.saveable import Saveable
 from worldnets.io import save
 from worldnets.io.folders import WEIGHTS
 from worldnets.replay import SequenceReplay
 from worldnets.run.folder import METRICS, REPLAY, STATE, RunFolder, read_metrics, write_state
 from worldnets.run.progress import Progress
-from worldnets.saveable import Saveable
 
 
 class Journal(Progress):

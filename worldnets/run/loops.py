@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from worldnets.agents import Agent
+from worldnets.core.model import Model
 from worldnets.layers.base import evaluating
-from worldnets.model import Model
 from worldnets.replay import Precomputing, Recorder, SequenceReplay
 from worldnets.run.progress import Progress
 from worldnets.spaces.batch import Batch

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import SupportsFloat
 
-from worldnets._meter import meter
+from worldnets._base.meter import meter
 
 
 class Progress:

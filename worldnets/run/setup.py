@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from worldnets.model import Model
-from worldnets.registry import BUILDERS, create_model
+from worldnets.core.model import Model
+from worldnets.core.registry import BUILDERS, create_model
 from worldnets.run.folder import has_save, read_settings
 from worldnets.training.recipe import Recipe
 

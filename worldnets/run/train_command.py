@@ -8,10 +8,10 @@ from typing import Any
 
 from worldnets.agents import Agent
 from worldnets.agents.agent import agent_class
+from worldnets.core.registry import paper_settings
 from worldnets.evaluation import plots
 from worldnets.fast import accelerate
 from worldnets.io import load
-from worldnets.registry import paper_settings
 from worldnets.replay import SequenceReplay
 from worldnets.run import setup
 from worldnets.run.environments import episode_length, make_vector_env

@@ -5,9 +5,9 @@ import copy
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from worldnets.core.model import Model
 from worldnets.fast import set_fast
 from worldnets.layers.base import keeping_random_state
-from worldnets.model import Model
 from worldnets.training.recipe import Recipe
 
 # Of one core of a laptop.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldnets._tensors import is_on_host
+from worldnets._base.tensors import is_on_host
 from worldnets.spaces.specs import Image, Spec
 
 _CODES, _LONGEST_SIDE = 16, 40

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from worldnets import _tree
+from worldnets._base import trees
 
 
-def space_children(path: _tree.Path, space: object) -> _tree.Branch | None:
+def space_children(path: trees.Path, space: object) -> trees.Branch | None:
     """The parts of a Gymnasium Dict or Tuple, or of a plain one."""
     if type(space).__name__ == "OneOf":  # has `spaces` too, but holds one at a time
         return None
@@ -15,7 +15,7 @@ def space_children(path: _tree.Path, space: object) -> _tree.Branch | None:
     return parts if isinstance(parts, Mapping) else None
 
 
-def json_children(path: _tree.Path, node: object) -> _tree.Branch | None:
+def json_children(path: trees.Path, node: object) -> trees.Branch | None:
     """The parts of a Dict or Tuple in what `Schema.to_json` gives."""
     if not isinstance(node, Mapping):
         raise TypeError(f"expected an object with a `kind`, got {type(node).__name__}")
@@ -24,7 +24,7 @@ def json_children(path: _tree.Path, node: object) -> _tree.Branch | None:
     return tuple(node["items"]) if node["kind"] == "Tuple" else None
 
 
-def json_branch(_: _tree.Branch, built: _tree.Branch) -> dict[str, object]:
+def json_branch(_: trees.Branch, built: trees.Branch) -> dict[str, object]:
     """The inverse of `json_children`."""
     if isinstance(built, tuple):
         return {"kind": "Tuple", "items": list(built)}

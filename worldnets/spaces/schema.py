@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.spaces import nesting
 from worldnets.spaces.codes import refuse_codes
 from worldnets.spaces.infer import infer_spec
@@ -19,7 +19,7 @@ MAX_ENTRIES = 100_000
 _SPECS = {spec.__name__: spec for spec in (Image, Vector, Discrete)}
 
 
-def _without_absent(whole: _tree.Branch, built: _tree.Branch) -> _tree.Branch:
+def _without_absent(whole: trees.Branch, built: trees.Branch) -> trees.Branch:
     """Drop the entries of a dict that are None, or are dicts that have lost all their keys."""
     if isinstance(whole, tuple) or isinstance(built, tuple):
         return built
@@ -41,9 +41,16 @@ def _spec_to_json(spec: Spec) -> dict[str, object]:
     return {"kind": type(spec).__name__, **lists}
 
 
-def _spec_from_json(_: _tree.Path, node: object) -> Spec:
+def _spec_from_json(_: trees.Path, node: object) -> Spec:
     fields = dict(node) if isinstance(node, Mapping) else {}
     return _SPECS[fields.pop("kind")](**fields)
+
+
+class Checked(NamedTuple):
+    """What `Schema.tensors` gives. Passed to it again, it is not checked again."""
+
+    leaves: dict[str, Tensor]
+    lead: tuple[int, ...]
 
 
 class Schema:
@@ -77,7 +84,7 @@ class Schema:
         leaves: dict[str, Spec] = {}
         overrides, entries = overrides or {}, itertools.count()
 
-        def children(path: _tree.Path, node: object) -> _tree.Branch | None:
+        def children(path: trees.Path, node: object) -> trees.Branch | None:
             if next(entries) > MAX_ENTRIES:
                 raise ValueError(
                     f"The {name} space has more than {MAX_ENTRIES:,} entries, which is the limit. "
@@ -86,14 +93,14 @@ class Schema:
             branch = nesting.space_children(path, _unwrapped(node))
             return self._sorted(branch, path) if isinstance(branch, Mapping) else branch
 
-        def resolve(path: _tree.Path, leaf: object) -> str:
-            key = _tree.key(path)
+        def resolve(path: trees.Path, leaf: object) -> str:
+            key = trees.key(path)
             if key in leaves:
                 raise ValueError(f"Two entries are both called {self.label(key)}; rename one.")
             leaves[key] = self._leaf(_unwrapped(leaf), key, overrides.get(key), images)
             return key
 
-        self._tree = _tree.map_leaves(resolve, space, children)  # each leaf is its own key
+        self._tree = trees.map_leaves(resolve, space, children)  # each leaf is its own key
         self.leaves = dict(sorted(leaves.items()))
         if not leaves:
             raise ValueError(f"The {name} space is empty; it needs at least one key.")
@@ -106,23 +113,23 @@ class Schema:
 
     def _find_routes(self) -> None:
         """Note the branches on the way to each leaf, which spares `flatten` a walk."""
-        branches: dict[_tree.Path, _tree.Branch] = {}
+        branches: dict[trees.Path, trees.Branch] = {}
 
-        def note(path: _tree.Path, node: object) -> _tree.Branch | None:
-            branch = _tree.containers(path, node)
+        def note(path: trees.Path, node: object) -> trees.Branch | None:
+            branch = trees.containers(path, node)
             return None if branch is None else branches.setdefault(path, branch)
 
-        paths = {key: path for path, key in _tree.leaves(self._tree, note)}
+        paths = {key: path for path, key in trees.leaves(self._tree, note)}
         self._routes = {
             key: [(paths[key][:i], branches[paths[key][:i]], k) for i, k in enumerate(paths[key])]
             for key in self.leaves
         }
 
-    def _sorted(self, branch: Mapping[_tree.Name, object], path: _tree.Path) -> _tree.Branch:
+    def _sorted(self, branch: Mapping[trees.Name, object], path: trees.Path) -> trees.Branch:
         for name in branch:
             if not isinstance(name, str | int) or name == "":
                 raise ValueError(
-                    f"Keys of {self.label(_tree.key(path))} must be non-empty strings or "
+                    f"Keys of {self.label(trees.key(path))} must be non-empty strings or "
                     f"integers; rename {name!r}."
                 )
         return {name: branch[name] for name in sorted(branch, key=str)}
@@ -139,6 +146,11 @@ class Schema:
                 f"wn.spaces with shape {shape}; got {override!r}."
             )
         return override
+
+    def only(self, keys: Collection[str]) -> "Schema":
+        """The space of some keys, without their nesting; or itself, if they are all of them."""
+        kept = {key: spec for key, spec in self.leaves.items() if key in keys}
+        return self if len(kept) == len(self.leaves) else Schema(kept, self.name)
 
     def label(self, key: str) -> str:
         """The leaf's name in errors and losses: "obs/arm/joints", or "obs" for a bare space."""
@@ -185,15 +197,15 @@ class Schema:
         """The keys that `value` has, whether or not they are the space's."""
         branches = {path for route in self._routes.values() for path, _, _ in route}
 
-        def children(path: _tree.Path, node: object) -> _tree.Branch | None:
-            return _tree.containers(path, node) if path in branches else None
+        def children(path: trees.Path, node: object) -> trees.Branch | None:
+            return trees.containers(path, node) if path in branches else None
 
-        return [_tree.key(path) for path, x in _tree.leaves(value, children) if x is not None]
+        return [trees.key(path) for path, x in trees.leaves(value, children) if x is not None]
 
-    def _misfit(self, path: _tree.Path, wanted: str, node: object) -> ValueError:
+    def _misfit(self, path: trees.Path, wanted: str, node: object) -> ValueError:
         size = f" of {len(node)}" if isinstance(node, tuple | list) else ""
         return ValueError(
-            f"{self.label(_tree.key(path))} must be {wanted}, like its space; got "
+            f"{self.label(trees.key(path))} must be {wanted}, like its space; got "
             f"{type(node).__name__}{size}."
         )
 
@@ -204,14 +216,14 @@ class Schema:
         """
         if isinstance(self._tree, str):  # a bare space
             return leaves.get(self._tree)
-        return _tree.map_leaves(
+        return trees.map_leaves(
             lambda _, key: leaves.get(str(key)), self._tree, finish=_without_absent
         )
 
-    def tensors(
-        self, value: object, device: Device = None, *, partial: bool = False
-    ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+    def tensors(self, value: object, device: Device = None, *, partial: bool = False) -> Checked:
         """Flatten, convert and check `value`; return its leaves and their leading dimensions."""
+        if isinstance(value, Checked):
+            return Checked({key: value.leaves[key] for key in self.leaves}, value.lead)
         leaves, leads = {}, {}
         for key, leaf in self.flatten(value, partial=partial).items():
             label, spec = self.label(key), self.leaves[key]
@@ -222,7 +234,7 @@ class Schema:
             leaves[key] = as_tensor(given, device)
         if not leaves:
             raise ValueError(f"Expected at least one of the {self.name} keys {list(self.leaves)}.")
-        return leaves, common_lead(leads)
+        return Checked(leaves, common_lead(leads))
 
     def example(self, *lead: int, device: Device = None) -> Any:
         """A valid value with these leading dimensions: zeros, or each first discrete choice."""
@@ -237,7 +249,7 @@ class Schema:
 
     def to_json(self) -> Any:
         """Plain lists and dicts that `from_json` reads back. Infinite bounds become strings."""
-        return _tree.map_leaves(
+        return trees.map_leaves(
             lambda _, key: _spec_to_json(self.leaves[str(key)]),
             self._tree,
             finish=nesting.json_branch,
@@ -247,7 +259,7 @@ class Schema:
     def from_json(cls, data: object, name: str = "obs") -> "Schema":
         """The inverse of `to_json`. Anything else is a ValueError."""
         try:
-            return cls(_tree.map_leaves(_spec_from_json, data, nesting.json_children), name)
+            return cls(trees.map_leaves(_spec_from_json, data, nesting.json_children), name)
         except (KeyError, TypeError, OverflowError) as error:
             raise ValueError(f"Not a description of the {name} space: {error!r}.") from None
 
@@ -269,5 +281,5 @@ def _unwrapped(space: object) -> object:
 
 def listed_leaves(space: object) -> list[tuple[str, object]]:
     """Keys and leaves in the order in which `space` lists them, where `Schema.leaves` sorts."""
-    found = _tree.leaves(space, lambda path, node: nesting.space_children(path, _unwrapped(node)))
-    return [(_tree.key(path), _unwrapped(leaf)) for path, leaf in found]
+    found = trees.leaves(space, lambda path, node: nesting.space_children(path, _unwrapped(node)))
+    return [(trees.key(path), _unwrapped(leaf)) for path, leaf in found]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from worldnets._private import each
+from worldnets._base.private import each
 
 
 class Adam(torch.optim.AdamW):

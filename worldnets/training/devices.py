@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldnets import _tree
-from worldnets._version import __version__
+from worldnets._base import trees
+from worldnets._base.version import __version__
 from worldnets.spaces.values import Device, as_tensor
 
 
@@ -107,14 +107,14 @@ def obs_as_tensor(obs: object, device: Device = None) -> Any:
             f"Expected an array, a tensor or a dict of them, got {type(obs).__name__}. Convert it "
             "with np.asarray."
         )
-    return _tree.map_leaves(functools.partial(_convert, device), obs, _entries)
+    return trees.map_leaves(functools.partial(_convert, device), obs, _entries)
 
 
-def _entries(_: _tree.Path, node: object) -> _tree.Branch | None:
+def _entries(_: trees.Path, node: object) -> trees.Branch | None:
     return node if isinstance(node, Mapping) else None  # a list of numbers is one tensor
 
 
-def _convert(device: Device, path: _tree.Path, value: object) -> Tensor:
+def _convert(device: Device, path: trees.Path, value: object) -> Tensor:
     label = "obs" + "".join(f"[{name!r}]" for name in path)
     tensor = as_tensor(value, label=label)
     if tensor.is_floating_point() and not hasattr(value, "dtype"):

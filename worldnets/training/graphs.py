@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from worldnets._private import edits, pytree
+from worldnets._base.private import edits, pytree
 from worldnets.training.settings import Path, Usage, changed, read_settings
 
 Input = TypeVar("Input")

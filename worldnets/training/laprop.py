@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT, StateDict
 
-from worldnets._private import each
-from worldnets._tensors import is_on_host
+from worldnets._base.private import each
+from worldnets._base.tensors import is_on_host
 from worldnets.functional import upcast
 from worldnets.training.rounding import is_16_bit, subtract_with_remainder
 

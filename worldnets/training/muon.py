@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets._private import each
+from worldnets._base.private import each
 from worldnets.functional import upcast
 from worldnets.training.laprop import LaProp
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from worldnets._containers import plain
-from worldnets._private import each
-from worldnets._tensors import Array, is_on_host
+from worldnets._base.containers import plain
+from worldnets._base.private import each
+from worldnets._base.tensors import Array, is_on_host
 from worldnets.functional import upcast
 from worldnets.spaces.values import Device, as_tensor
 from worldnets.training.ranks import Ranks

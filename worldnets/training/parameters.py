@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from worldnets._private import each
-from worldnets._tensors import has_own_memory
+from worldnets._base.private import each
+from worldnets._base.tensors import has_own_memory
 from worldnets.layers.base import evaluating
 from worldnets.training.rounding import is_16_bit
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from worldnets.settings import Settings
+from worldnets._base.settings import Settings
 from worldnets.training.adam import Adam
 from worldnets.training.laprop import LaProp
 from worldnets.training.muon import Muon

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from worldnets._tensors import Array, check_range
+from worldnets._base.tensors import Array, check_range
 from worldnets.functional import upcast
 from worldnets.spaces.values import as_tensor
 

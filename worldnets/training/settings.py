@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from worldnets._private import pytree
-from worldnets._tensors import has_own_memory
+from worldnets._base.private import pytree
+from worldnets._base.tensors import has_own_memory
 
 Path = tuple[Hashable, ...]
 Parts = Iterable[tuple[Hashable, object]]

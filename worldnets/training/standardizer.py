@@ -10,14 +10,21 @@ _WIDEST = 1024  # wider rows are a network's features, which have no stray value
 
 
 class Standardizer(nn.Module):
-    """`(*B, width)` to z-scores. Before the first `update` it changes nothing."""
+    """`(*B, width)` to z-scores. Before the first `update` it changes nothing.
+
+    Args:
+        of: What the values are, such as a spec. `Model.adapt` keeps the statistics if that stays.
+    """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, width: int) -> None:
+    of: object = None
+
+    def __init__(self, width: int, of: object = None) -> None:
         super().__init__()
+        self.of = of
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))

@@ -8,7 +8,7 @@ import pytest
 
 import worldnets as wn
 from tests.replay.rows import assert_same, contents
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.replay import EpisodeFolder, SequenceReplay
 from worldnets.run import cli
 
@@ -38,7 +38,7 @@ def test_minaris_own_collector_gives_the_recorders_rows(name, tmp_path, monkeypa
             pass
     dataset = env.create_dataset("test/play-v0")
     # The recorder has already begun a seventh episode.
-    wanted = _tree.map_leaves(lambda _, column: column[:-1], contents(recorded))
+    wanted = trees.map_leaves(lambda _, column: column[:-1], contents(recorded))
     data = Path(dataset.storage.data_path)
     for source in (dataset, data.parent, data / "main_data.hdf5"):
         replay = EpisodeFolder(source).to_replay()

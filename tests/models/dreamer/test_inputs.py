@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import worldnets as wn
-from worldnets.dynamics import GaussianLatent, GRUCore
+from worldnets.models.dreamer.dynamics import GaussianLatent, GRUCore
 from worldnets.spaces import Discrete, Image, Vector
 
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import distributions as td
 from torch.testing import assert_close
 
-from worldnets.dynamics import CategoricalLatent, GaussianLatent
+from worldnets.models.dreamer.dynamics import CategoricalLatent, GaussianLatent
 
 
 def draws(latent, params, count):

@@ -142,7 +142,7 @@ def test_the_config_tells_the_width_of_the_features(parts):
     "parts, error, message",
     [
         ({"objectives": {"reward": nn.Identity()}}, ValueError, "cannot be called 'reward'"),
-        ({"objectives": {"a": abs}}, TypeError, "must be an nn.Module"),
+        ({"objectives": {"a": 3}}, TypeError, "must be an nn.Module"),
         ({"objectives": {"a": Loss(lambda c: c.embed)}}, ValueError, "The loss 'a' must be"),
         ({"encoders": {"camra": nn.Identity()}}, ValueError, "camra"),
         ({"encoders": {"joints": nn.Identity()}}, AttributeError, "needs `output_dim`"),

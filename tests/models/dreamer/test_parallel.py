@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 
 import worldnets as wn
 from tests.observations.samples import random_batch, random_value, scramble, small
-from worldnets.dynamics import CategoricalLatent, ParallelDynamics, SequenceCore
 from worldnets.layers.branches import Branches
+from worldnets.models.dreamer.dynamics import CategoricalLatent, ParallelDynamics, SequenceCore
 from worldnets.spaces import Discrete, Vector
 
 ACTIONS = {"grip": Discrete(3, start=1), "move": Vector((2,), low=-1, high=1)}

@@ -10,7 +10,13 @@ from torch import nn
 
 import worldnets as wn
 from tests.observations.samples import PRESETS
-from worldnets.presets import Config, dreamer_v1, dreamer_v2, dreamer_v3, dreamer_v3_2023
+from worldnets.models.dreamer.presets import (
+    Config,
+    dreamer_v1,
+    dreamer_v2,
+    dreamer_v3,
+    dreamer_v3_2023,
+)
 from worldnets.spaces import Image, Vector
 
 PIXELS = Image((64, 64, 3))

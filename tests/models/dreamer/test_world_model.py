@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 import worldnets as wn
 from tests.observations.samples import DREAMERS, PRESETS, random_batch, scramble, small
 from worldnets.distributions import Regression
-from worldnets.dynamics import GaussianLatent
+from worldnets.models.dreamer.dynamics import GaussianLatent
 from worldnets.spaces import Discrete, Image, Vector
 
 OBS = {"image": Image((12, 12, 3)), "arm": {"joints": Vector((2,)), "tool": Discrete(3)}}

@@ -3,7 +3,7 @@
 import torch
 
 from tests.observations.samples import scramble
-from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
+from worldnets.models.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 from worldnets.spaces import Discrete, Image, Vector
 
 OBS = {"arm": Vector((2,)), "eye": Image((6, 7, 3)), "tool": Discrete([3, 2], start=1)}

@@ -9,7 +9,7 @@ from tests.evaluation.test_scores import ACTIONS, OBS, one_window, random_episod
 from tests.models.dreamer4 import parts
 from tests.models.dreamer4.parts import seeded
 from tests.observations.samples import random_batch, scramble
-from worldnets.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
+from worldnets.models.dreamer4 import Dreamer4, ShortcutDynamics, Tokenizer
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 import worldnets as wn
 from tests.observations.samples import scramble
+from worldnets._base.states import select
 from worldnets.models.jepa import lewm
 from worldnets.models.jepa.networks import Pace
 from worldnets.spaces import Discrete, Image, Vector
-from worldnets.states import select
 from worldnets.testing import random_batch
 from worldnets.training.standardizer import Standardizer
 

@@ -54,7 +54,7 @@ def test_predictions_and_losses(model):
     directions = RUN["sigreg/directions"]
     same(model.predict(RUN["embedding"][:, :3], RUN["action"][:, :3]), "prediction")
     same(model.sigreg.along(RUN["embedding"], directions), "sigreg/value")
-    model.sigreg.of = lambda x, *_: model.sigreg.along(x, directions)
+    model.sigreg.of = lambda x, **_: model.sigreg.along(x, directions)
     out = model(
         {name: x[:, :4] for name, x in zip(("obs", "prev_action", "is_first"), STEPS, strict=True)}
     )

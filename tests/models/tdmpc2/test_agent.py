@@ -72,7 +72,9 @@ def test_any_space_is_acted_in_and_the_agent_is_one_file(options, tmp_path):
     agent = scramble(build(obs, **options))
     wn.save(agent, tmp_path / "agent")
     batch, results = random_batch(agent.model, 4, 1), []
-    step = wn.states.select((batch["obs"], batch["prev_action"], batch["is_first"]), slice(None), 0)
+    step = wn._base.states.select(
+        (batch["obs"], batch["prev_action"], batch["is_first"]), slice(None), 0
+    )
     for each in agent, wn.load(tmp_path / "agent"):
         generator = torch.Generator().manual_seed(0)
         _, state = each.act(*step, generator=generator)

@@ -12,7 +12,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from worldnets._files import atomic_path, user_path
+from worldnets._base.files import atomic_path, user_path
 
 _FLAGS = [
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fPIC", "-fopenmp"),

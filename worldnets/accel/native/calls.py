@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets._tensors import has_own_memory
+from worldnets._base.tensors import has_own_memory
 from worldnets.accel.native.build import library
 
 # Each kernel's arrays. A letter is a size that must agree wherever it stands, and a digit a fixed

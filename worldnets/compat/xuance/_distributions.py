@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldnets._tensors import check_range
+from worldnets._base.tensors import check_range
 from worldnets.distributions import ActivatedGaussian, Categorical, DiagGaussian, merge, split
 from worldnets.functional import upcast
 from worldnets.spaces.values import Device, as_tensor

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data import arrays
 from worldnets.data.arrays import Arrays, Unread
 from worldnets.data.recording import (
@@ -115,16 +115,16 @@ def _open(path: Path, members: Mapping[str, str], label: str) -> Iterator[Arrays
     """The arrays at or below each of `members`, which go by the keys that it gives them."""
     entries = itertools.count()
 
-    def children(route: _tree.Path, node: object) -> _tree.Branch | None:
+    def children(route: trees.Path, node: object) -> trees.Branch | None:
         arrays.check_count(next(entries), arrays.MAX_ARRAYS, "arrays")
         if node is None:
-            raise ValueError(f"{_tree.key(route[1:])!r} is damaged, or a link that leads nowhere")
-        return _tree.containers(route, node)
+            raise ValueError(f"{trees.key(route[1:])!r} is damaged, or a link that leads nowhere")
+        return trees.containers(route, node)
 
     with open_file(path) as file:
         with blame(label, _KIND):
-            leaves = _tree.leaves({key: file[name] for key, name in members.items()}, children)
-            found = {_tree.key(route).lstrip("/"): _array(node) for route, node in leaves}
+            leaves = trees.leaves({key: file[name] for key, name in members.items()}, children)
+            found = {trees.key(route).lstrip("/"): _array(node) for route, node in leaves}
         yield found
 
 

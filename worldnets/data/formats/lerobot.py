@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data import arrays
 from worldnets.data.arrays import MAX_STEPS, Array, Arrays, Lost, Piece, Piecewise, Unread
 from worldnets.data.formats import parquet, pictures
@@ -157,7 +157,7 @@ class _Dataset:
             if len(shape) == 3:
                 self._pictures.add(key)
             elif names := feature.get("names"):
-                self.facts[key, "names"] = [name for _, name in _tree.leaves(names)]
+                self.facts[key, "names"] = [name for _, name in trees.leaves(names)]
             if unit := details.get("depth_unit") or feature.get("depth_unit"):
                 if unit not in _METRES:
                     raise ValueError(

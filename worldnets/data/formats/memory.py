@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data.arrays import Arrays, Rows, as_array
 from worldnets.data.recording import Recording
 
@@ -30,11 +30,11 @@ def flat(episode: object, label: str) -> Rows:
             f"{label} must be a path, or a dict of arrays such as {{'obs': ..., 'action': ...}}; "
             f"got {type(episode).__name__}."
         )
-    leaves = _tree.leaves(episode, _parts)
-    return {_tree.key(path): _array(value) for path, value in leaves if value is not None}
+    leaves = trees.leaves(episode, _parts)
+    return {trees.key(path): _array(value) for path, value in leaves if value is not None}
 
 
-def _parts(_: _tree.Path, node: object) -> _tree.Branch | None:
+def _parts(_: trees.Path, node: object) -> trees.Branch | None:
     """A tuple of series belongs to a Tuple space, but a list or a tuple of numbers is a series."""
     if isinstance(node, tuple) and any(np.ndim(x) or isinstance(x, Mapping) for x in node):
         return node

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from worldnets import _tree
+from worldnets._base import trees
 from worldnets.data import arrays
 from worldnets.data.arrays import Array, Arrays, Piece, Piecewise, Unread
 from worldnets.data.formats.npz import open_zip
@@ -101,7 +101,7 @@ def _array(
         if not isinstance(dtype, str) or dtype.lstrip("<>|")[0] not in "biuf" or dtype == "bytes":
             return Unread("text")
         codecs = [meta.get(field) for field in ("compressor", "filters", "codecs")]
-        words = {str(word) for _, word in _tree.leaves(codecs)}
+        words = {str(word) for _, word in trees.leaves(codecs)}
         if any("pickle" in word for word in words):
             raise ValueError("its codec is pickle, which would run code from the file")
         if any(word.startswith("imagecodecs_") for word in words):

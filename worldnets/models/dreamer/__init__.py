@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from worldnets.core.parts import Parts
 from worldnets.io.folders import OLD_READERS
+from worldnets.models.dreamer import fast  # noqa: F401
 from worldnets.models.dreamer.model import WorldModel
 from worldnets.models.dreamer.old_runs import read_agent
 from worldnets.models.dreamer.presets import Config
 
-_PARTS = inspect.signature(WorldModel.__init__).parameters.keys() - {"core", "latent"}
+_PARTS = inspect.signature(WorldModel.__init__).parameters.keys() - {"core", "latent", "parts"}
+_PARTS |= Parts.__annotations__.keys()
 
 _NATURE = {"evaluation": "sample", "bfloat16": True}
 PAPERS: dict[str, dict[str, object]] = {

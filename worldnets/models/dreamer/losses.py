@@ -1,28 +1,25 @@
 """A Dreamer's losses, from what it inferred."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from worldnets.functional import at_least_float32, upcast
-from worldnets.layers.base import required
-from worldnets.model import Draw
-from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState, State
-from worldnets.models.dreamer.dynamics.rssm import kl_losses
+from worldnets.core.parts import check_loss
+from worldnets.functional import at_least_float32, floor_kl, upcast
 from worldnets.objectives.context import Context
-from worldnets.spaces.batch import Batch
+from worldnets.training.joined import joined
 
 if TYPE_CHECKING:
     from worldnets.models.dreamer.model import WorldModel
 
 
-def compute(model: "WorldModel", inferred: Context) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each loss, `(B, T)` or a scalar, and the metrics."""
-    config, batch, features = model.config, inferred.batch, inferred.features
-    sides = model.dynamics.distribution, inferred.prior, inferred.posterior
-    losses, kl = kl_losses(*sides, config.free_nats, config.free_nats_over, inferred.seen)
+def compute(
+    model: "WorldModel", inferred: Context, obs: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each loss, `(N, T)`, and the metrics."""
+    batch, features = inferred.batch, inferred.features
+    losses, metrics = _kl(model, inferred)
     if model.reward is not None:
         losses["reward"] = model.reward.predict(features).loss(batch["reward"])
     if model.continuation is not None:
@@ -31,70 +28,39 @@ def compute(model: "WorldModel", inferred: Context) -> tuple[dict[str, Tensor], 
             alive * model.learnt_discount
         )
     if model.decoder is not None:
-        losses |= _reconstruction(
-            model, features if model.reconstructs else features.detach(), batch
-        )
-    for name, objective in getattr(model, "objectives", {}).items():
-        result = objective(inferred)
-        parts = result.items() if isinstance(result, Mapping) else [("", result)]
-        losses |= {f"{name}/{key}" if key else name: loss for key, loss in parts}
-
-    lead = batch["is_first"].shape
+        decoded = model.decoder.predict(features if model.reconstructs else features.detach())
+        predictions = model.obs_space.flatten(decoded, partial=True)
+        for key in model._decoded:
+            label = model.obs_space.label(key)
+            if key not in predictions:
+                raise ValueError(f"The decoder predicts no {label}; list {key!r} in `encode_only`.")
+            losses[label] = predictions[key].loss(obs[key])
     for name, loss in losses.items():
-        if not isinstance(loss, Tensor) or (loss.dim() and loss.shape != lead):
-            raise ValueError(
-                f"The loss {name!r} must be a scalar, or have the leading dimensions "
-                f"{tuple(lead)}; got {getattr(loss, 'shape', loss)}."
-            )
+        check_loss(name, loss, features.shape[:-1])
         if "obs_missing" in batch and loss.dim() and name not in ("reward", "continue"):
             loss = loss.where(inferred.seen, 0)
         losses[name] = upcast(loss)
-    return losses, {"kl": kl.mean(), **_entropies(model.dynamics, inferred)}
+    return losses, metrics
 
 
-def _reconstruction(model: "WorldModel", features: Tensor, batch: Batch) -> dict[str, Tensor]:
-    space = model.obs_space
-    predictions = space.flatten(model.decoder.predict(features), partial=True)
-    for key in model._decoded:
-        if key not in predictions:
-            raise ValueError(
-                f"The decoder predicts no {space.label(key)}; list {key!r} in `encode_only`."
-            )
-    truth = space.flatten(batch["obs"])
-    return {space.label(key): predictions[key].loss(truth[key]) for key in model._decoded}
-
-
-@torch.no_grad()
-def _entropies(dynamics: Dynamics, inferred: Context) -> dict[str, Tensor]:
-    sides = {"prior": inferred.prior, "posterior": inferred.posterior}
-    found = {name: dynamics.distribution(params) for name, params in sides.items()}
-    return {f"entropy/{k}": x.entropy().mean() for k, x in found.items() if hasattr(x, "entropy")}
-
-
-def with_prior_draws(
-    dynamics: Dynamics, states: State, prior: Tensor, batch: Batch, draw: Draw
-) -> State:
-    """Where an episode's last observation is missing, the heads see what imagination would."""
-    if not isinstance(dynamics, RSSM):
-        return states
-    noise = dynamics._noise(1, batch["is_first"].numel(), **draw)
-    noise = None if noise is None else noise[0].unflatten(0, batch["is_first"].shape)
-    stoch = dynamics.latent.draw(prior, noise).detach().to(states.stoch.dtype)
-    missing = batch["obs_missing"].bool()[..., None]
-    return RSSMState(states.deter, torch.where(missing, stoch, states.stoch))
-
-
-def goal_cost(model: "WorldModel", features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
-    """See `WorldModel.goal_cost`."""
-    lead = features.shape[:-1]
-    if isinstance(goal, Tensor):
-        latent, distribution = (
-            required(model.dynamics, "dynamics", "latent"),
-            model.dynamics.distribution,
-        )
-        deter = features[..., : latent.deter_dim]
-        posterior = latent.posterior(deter, goal.expand(*lead, -1))
-        return distribution(posterior).kl(distribution(latent.prior(deter)))
-    specs, predictions = model.obs_space.leaves, model.decode_keys(features, goal)
-    costs = [x.loss(goal[key].expand(*lead, *specs[key].shape)) for key, x in predictions.items()]
-    return torch.stack(costs).sum(0)
+def _kl(model: "WorldModel", inferred: Context) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """KL(posterior, prior) as one floored loss for each side, and the metrics."""
+    config, distribution, mean = model.config, model.dynamics.distribution, None
+    prior, posterior = torch.as_tensor(inferred.prior), torch.as_tensor(inferred.posterior)
+    fixed = {"prior": distribution(prior.detach()), "posterior": distribution(posterior.detach())}
+    sides = {
+        "dynamics": fixed["posterior"].kl(distribution(prior)),
+        "representation": distribution(posterior).kl(fixed["prior"]),
+    }
+    kl = sides["dynamics"].detach()
+    if config.free_nats_over == "mean":  # of the steps whose observation was seen, on all ranks
+        sums = torch.stack((kl.where(inferred.seen, 0).sum(), inferred.seen.sum()))
+        mean = torch.div(*joined(sums[None]).sum(0))
+    floor = config.free_nats, config.free_nats_over
+    metrics = {
+        f"entropy/{k}": x.entropy().mean() for k, x in fixed.items() if hasattr(x, "entropy")
+    }
+    return {k: floor_kl(x, *floor, mean=mean) for k, x in sides.items()}, {
+        "kl": kl.mean(),
+        **metrics,
+    }

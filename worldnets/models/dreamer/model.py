@@ -9,62 +9,57 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
-from worldnets._private import first_parameter
-from worldnets._twins import has_twin
-from worldnets.layers.base import (
-    FastModule,
-    Upgrading,
-    as_size,
-    evaluating,
-    frozen_parts,
-    placement,
-    required,
-)
+from worldnets._base.private import first_parameter
+from worldnets._base.states import at_time, expand, fold, moved, unfold
+from worldnets._base.twins import has_twin
+from worldnets.core.family import Family
+from worldnets.core.model import Draw, Output, Trajectory
+from worldnets.core.parts import Losses, Parts, Steps
+from worldnets.core.saveable import Description
+from worldnets.layers.base import FastModule, Upgrading, evaluating, placement, required
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.reach import TrainedLength
-from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer import losses, recipes
 from worldnets.models.dreamer.dynamics import (
     RSSM,
     Dynamics,
     Latent,
     ParallelDynamics,
+    RSSMState,
     State,
 )
+from worldnets.models.dreamer.dynamics.rssm import Coded
 from worldnets.models.dreamer.presets import Config
 from worldnets.objectives.context import Context
-from worldnets.observations.actions import action_schema, with_old_clipping
+from worldnets.observations.actions import Clip, action_schema, decode_actions, with_old_clipping
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.own import KeyedEncoder
-from worldnets.saveable import Description
-from worldnets.spaces import Image, Schema
+from worldnets.spaces import Image, Schema, Vector
 from worldnets.spaces.batch import Batch
-from worldnets.spaces.specs import Spec
-from worldnets.states import map_tensors
+from worldnets.spaces.schema import Checked
 from worldnets.training.recipe import AgentRecipe, Recipe
 
 _OPTIONAL = "reward", "continuation", "decoder"
 
 
-class WorldModel(Model, FastModule, Upgrading):
+class WorldModel(Family, FastModule, Upgrading):
     """A Dreamer for any observation and action space. Every part can be your own.
+
+    Its output also has `states`, `prior`, `posterior` and `embed`, by step.
 
     Args:
         obs_space, action_space: Gymnasium spaces, specs from `wn.spaces`, or dicts of them.
         config: A preset; by default `wn.presets.dreamer_v3("12m")`.
         reward, continuation: False leaves out that head, and its entry in the batch. Or your own
             module, whose `predict(features)` has a `mean` and a `loss(target)`, both `(*B)`.
-        overrides: Specs by observation key ("arm/camera"), used in place of the inferred ones.
         encode_only: Observation keys that are read but not reconstructed.
         encoder: Your own module from observations (tensors) to `(*B, encoder.output_dim)`.
-        encoders: By key, your own module from that key's raw `(N, *shape)` to `(N, output_dim)`.
         decoder: Whether there is one; by default, if the preset's objective is reconstruction. Or
             your own module, whose `predict(features)` gives, nested like the space, distributions
             with a `loss(target)` of shape `(*B)`.
         dynamics: Your own `wn.dynamics.Dynamics`.
         core, latent: Your own parts of the preset's dynamics.
-        objectives: Further losses by name: modules from a `wn.objectives.Context` to `(B, T)` or a
-            scalar. Each has the weight 1, or that of its `loss_weight` attribute.
+        parts: The keywords that `wn.create_model` takes for every family.
 
     Attributes:
         config: The preset, with the widths that your own parts gave the features.
@@ -77,13 +72,13 @@ class WorldModel(Model, FastModule, Upgrading):
     """
 
     _config_class = Config
+    _training_settings = "free_nats", "free_nats_over", "init", "tiny", "clip_unbounded"
     _unused_in_acting = "decoder", "reward", "continuation", "objectives"
 
     # As with torch's own optional parts, a part that was left out is None.
     decoder: MultiDecoder
     reward: ScalarHead
     continuation: ScalarHead
-    objectives: nn.ModuleDict
 
     def __init__(
         self,
@@ -93,45 +88,41 @@ class WorldModel(Model, FastModule, Upgrading):
         *,
         reward: nn.Module | bool = True,
         continuation: nn.Module | bool = True,
-        overrides: Mapping[str, Spec] | None = None,
         encode_only: Collection[str] = (),
         encoder: nn.Module | None = None,
-        encoders: Mapping[str, nn.Module] | None = None,
         decoder: nn.Module | bool | None = None,
         dynamics: Dynamics | None = None,
         core: nn.Module | None = None,
         latent: Latent | None = None,
-        objectives: Mapping[str, nn.Module] | None = None,
+        **parts: Unpack[Parts],
     ) -> None:
-        config = Config() if config is None else config
+        super().__init__(obs_space, action_space, **parts)
+        config, encoders = Config() if config is None else config, self._predicted_encoders
         if not isinstance(config, Config):
             raise TypeError(
-                f"`config` must be a preset, as wn.presets.dreamer_v3('12m'); got {config!r}."
+                f"`config` must be a preset, as wn.presets.dreamer_v3(); got {config!r}."
             )
         if encoders and encoder is not None:
-            raise ValueError(
-                "`encoder` reads every key, so `encoders` is unused; pass one of them."
-            )
+            raise ValueError("`encoder` reads every key, so `encoders` is unused; pass only one.")
         if dynamics is not None and (core is not None or latent is not None):
             raise ValueError("`core` and `latent` are parts of `dynamics`; pass those or that.")
-        super().__init__(Schema(obs_space, overrides=overrides), action_space, config.feature_dim)
         self.obs_space.require(encode_only, "encode_only")
-        self.encode_only = tuple(sorted(encode_only))
+        self.encode_only, undecoded = tuple(sorted(encode_only)), {*encode_only, *self.conditions}
 
         if encoders:
-            encoder = KeyedEncoder(self.obs_space, encoders, config.build_encoder)
-        self.encoder = config.build_encoder(self.obs_space) if encoder is None else encoder
+            encoder = KeyedEncoder(self.predicted, encoders, config.build_encoder)
+        self.encoder = config.build_encoder(self.predicted) if encoder is None else encoder
         embed_dim = required(self.encoder, "encoder", "output_dim")
+        taken = action_schema(Vector(self.code_dim)) if self.steering else self.action_space
         if dynamics is None:
-            dynamics = config.build_dynamics(embed_dim, self.action_space, core=core, latent=latent)
-        _check_dynamics(dynamics, embed_dim, self.action_space)
-        self.dynamics, self.feature_dim = dynamics, dynamics.feature_dim
-        self.config = config = _with_widths(config, dynamics)
+            dynamics = config.build_dynamics(embed_dim, taken, core=core, latent=latent)
+        _check_dynamics(dynamics, embed_dim, taken)
+        self.dynamics, self.config = dynamics, _with_widths(config, dynamics)
 
-        decoder = config.objective == "reconstruction" if decoder is None else decoder
-        build_decoder = partial(config.build_decoder, self.obs_space, self.encode_only)
+        config, decodes = self.config, config.objective == "reconstruction"
+        build_decoder = partial(config.build_decoder, self.obs_space, undecoded)
         for name, given, build in (
-            ("decoder", decoder, build_decoder),
+            ("decoder", decodes if decoder is None else decoder, build_decoder),
             ("reward", reward, config.build_reward),
             ("continuation", continuation, config.build_continuation),
         ):
@@ -139,104 +130,119 @@ class WorldModel(Model, FastModule, Upgrading):
             if part is not None:
                 required(part, name, "predict")
             setattr(self, name, part)
-
-        if config.horizon:
-            self.discount = 1 - 1 / config.horizon
+        self.discount = 1 - 1 / config.horizon if config.horizon else self.discount
 
         decoded = () if self.decoder is None else self.obs_space.leaves
-        self._decoded = [key for key in decoded if key not in self.encode_only]
-        self.loss_weights = {
+        self._decoded = [key for key in decoded if key not in undecoded]
+        weights = {
             "dynamics": config.dynamics_weight,
             "representation": config.representation_weight,
-            **({} if self.reward is None else {"reward": config.reward_weight}),
-            **({} if self.continuation is None else {"continue": config.continue_weight}),
         }
+        weights |= {} if self.reward is None else {"reward": config.reward_weight}
+        weights |= {} if self.continuation is None else {"continue": config.continue_weight}
         for key in self._decoded:
             factor = 1 if isinstance(self.obs_space.leaves[key], Image) else config.vector_weight
-            self.loss_weights[self.obs_space.label(key)] = factor * config.obs_weight
-        self._add_objectives({**config._build_objectives(embed_dim), **(objectives or {})})
+            weights[self.obs_space.label(key)] = factor * config.obs_weight
+        self._finish(dynamics.feature_dim, weights, **config._build_objectives(embed_dim))
 
-    def _add_objectives(self, objectives: Mapping[str, nn.Module]) -> None:
-        taken = {*self.loss_weights, *(["obs"] if self._decoded else [])}
-        for name, module in objectives.items():
-            if not isinstance(module, nn.Module):
-                raise TypeError(
-                    f"objectives[{name!r}] must be an nn.Module, got {type(module).__name__}."
-                )
-            if name in taken or not name or "." in name or hasattr(nn.ModuleDict(), name):
-                raise ValueError(
-                    f"An objective cannot be called {name!r}; choose a name without a dot that is "
-                    f"none of {sorted(taken)}. A weight of 0 switches one of those off."
-                )
-            self.loss_weights[name] = getattr(module, "loss_weight", 1.0)
-        if objectives:
-            self.objectives = nn.ModuleDict(objectives)
-
-    @property
-    def rssm(self) -> Dynamics:
-        """`dynamics`, to read."""
-        return self.dynamics
-
-    @property
-    def reconstructs(self) -> bool:  # type: ignore[override]
-        return self.decoder is not None and self.config.objective == "reconstruction"
-
-    @property
-    def learnt_discount(self) -> float:  # type: ignore[override]
-        horizon = self.config.horizon
-        return 1 - 1 / horizon if horizon and self.continuation is not None else 1.0
-
-    def initial(self, *lead: int) -> State:
+    def _initial(self, *lead: int) -> State:
         return self.dynamics.initial(*lead)
 
-    def observe(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: object,
-        state: State | None = None,
-        **draw: Unpack[Draw],
-    ) -> Trajectory:
-        (obs, actions, first), _ = self.read_steps(obs, prev_action, is_first)
+    def _observe(self, steps: Steps, state: State | None, draw: Draw) -> Trajectory:
         lengths = (x for x in self.modules() if isinstance(x, TrainedLength))
         with evaluating(*lengths):  # observing is not training
-            inputs = self._embed(obs), actions, first, state
+            inputs = self._embed(steps.checked), self._given(steps), steps.first, state
             states, last, _, _ = self.dynamics.filter(*inputs, **draw)
-        return self._trajectory(states, last, True)
+        return self._trajectory(states, last)
 
-    def imagine(self, state: State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
-        return self._unroll(state, actions, None, True, draw)
+    @has_twin
+    def _step(self, steps: Steps, state: State | None, draw: Draw) -> State:
+        inputs = self._embed(steps.checked), self._given(steps), steps.first
+        return self.dynamics.step(*at_time(inputs, 0), state, **draw)
 
-    def forward(
-        self,
-        batch: Batch,
-        *,
-        state: State | None = None,
-        sample: bool = True,
-        generator: torch.Generator | None = None,
-    ) -> Output:
-        """The losses. The output also has `states`, `prior`, `posterior` and `embed`, by step.
+    def _imagine(self, state: State, codes: Tensor, draw: Draw, heads: bool = True) -> Trajectory:
+        if isinstance(self.dynamics, RSSM):
+            return self._trajectory(
+                *self.dynamics._predict(state, codes, codes.shape[1], draw), heads
+            )
+        states = self.dynamics.imagine(state, self._raw(codes), **draw)
+        return self._trajectory(states, at_time(states, -1), heads)
 
-        Args:
-            batch: Raw `obs`, `prev_action`, `reward`, `is_first` and `is_terminal`, each
-                `(B, T, ...)`, as tensors on any device or as arrays. Only objectives see the rest.
-            state: From before the sequences, such as the previous `out.last.detach()`.
-        """
-        draw: Draw = {"sample": sample, "generator": generator}
-        heads = {"reward": self.reward, "is_terminal": self.continuation}
-        batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
-        if True:
-            embed = self._embed(batch["obs"])
-            inputs = embed, batch["prev_action"], batch["is_first"], state
-            states, last, prior, posterior = self.dynamics.filter(*inputs, **draw)
-            if "obs_missing" in batch:
-                states = losses.with_prior_draws(self.dynamics, states, prior, batch, draw)
-            features = states.features.to(self.placement[1])
-            inferred = Context(batch, embed, states, features, prior, posterior, generator)
-            terms, metrics = losses.compute(self, inferred)
+    def _rollout(
+        self, state: State, choose: Callable[[State], Tensor], horizon: int, draw: Draw
+    ) -> Trajectory:
+        if isinstance(self.dynamics, RSSM):
+            return self._trajectory(*self.dynamics._predict(state, choose, horizon, draw))
+        states, _ = self.dynamics.rollout(state, lambda x: self._raw(choose(x)), horizon, **draw)
+        return self._trajectory(states, at_time(states, -1))
+
+    def _search(self, state: State, codes: Tensor, heads: bool, draw: Draw) -> Trajectory:
+        dynamics, lead = self.dynamics, (codes.shape[0], codes.shape[1])
+        if isinstance(dynamics, ParallelDynamics) and (
+            states := dynamics._search(state, codes, draw)
+        ):
+            return self._trajectory(states, None, heads)
+        starts, codes = fold((expand(state, 1, lead[1]), codes), lead)
+        return unfold(self._imagine(starts, codes, draw, heads), lead)
+
+    def _losses(self, steps: Steps, batch: Batch, state: State | None, draw: Draw) -> Losses:
+        embed, dynamics = self._embed(steps.checked), self.dynamics
+        inputs = embed, self._given(steps), steps.first, state
+        states, last, prior, posterior = dynamics.filter(*inputs, **draw)
+        if "obs_missing" in batch and isinstance(dynamics, RSSM):
+            # Where an episode's last observation is missing, the heads see what imagination would.
+            noise = dynamics._noise(1, steps.first.numel(), **draw)
+            noise = None if noise is None else noise[0].unflatten(0, steps.first.shape)
+            drawn = dynamics.latent.draw(prior, noise).detach().to(states.stoch.dtype)
+            missing = batch["obs_missing"].bool()[..., None]
+            states = RSSMState(states.deter, torch.where(missing, drawn, states.stoch))
+        features = states.features.to(self.placement[1])
+        inferred = Context(batch, embed, states, features, prior, posterior, None)
         details = {"states": states, "prior": prior, "posterior": posterior, "embed": embed}
-        details |= {} if state is None else {"before": state}
-        return Output(self.total(terms), terms, metrics, last, features, details)
+        return Losses(*losses.compute(self, inferred, steps.obs), last, features, details)
+
+    def _starts(self, steps: Steps, out: Output) -> Trajectory:
+        states = self.dynamics.starts(out.states, self._given(steps), steps.first, out.before)
+        features = states.features
+        alive = None if self.continuation is None else self.continuation.predict(features).mean
+        return Trajectory(features, out.last, alive=alive, states=states)
+
+    def _encode_goal(self, goal: Checked) -> dict[str, Tensor] | Tensor:
+        """The goal's keys, for the decoder to score. Without one, its embedding."""
+        if self.decoder is None:
+            self._require_whole(goal)
+            return self._embed(goal)
+        if not goal.leaves.keys() & self._decoded:
+            raise ValueError(f"A goal needs one of the keys that are decoded, {self._decoded}.")
+        return {key: x for key, x in goal.leaves.items() if key in self._decoded}
+
+    def goal_cost(self, features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
+        """The decoder's loss on the goal. Without one, how much the goal would surprise."""
+        lead, specs, dynamics = features.shape[:-1], self.obs_space.leaves, self.dynamics
+        if isinstance(goal, Tensor):
+            latent = required(dynamics, "dynamics", "latent")
+            prior, posterior = latent(features[..., : latent.deter_dim], goal.expand(*lead, -1))
+            return dynamics.distribution(posterior).kl(dynamics.distribution(prior))
+        decoded = self.decode_keys(features, goal).items()
+        costs = [x.loss(goal[key].expand(*lead, *specs[key].shape)) for key, x in decoded]
+        return torch.stack(costs).sum(0)
+
+    def decode(self, features: Tensor) -> Any:
+        return None if self.decoder is None else self.decoder.predict(features)
+
+    def decode_keys(self, features: Tensor, keys: Collection[str]) -> dict[str, Any]:
+        if type(self.decoder) is MultiDecoder and self.decoder.space is not None:
+            return self.decoder.predict_keys(features, keys)
+        return super().decode_keys(features, keys)
+
+    def latent(self, features: Tensor) -> Tensor:
+        return features[..., self._initial().deter.shape[-1] :]
+
+    def store(self, state: State) -> dict[str, Tensor]:
+        return self.dynamics.store(self._apart(state)[0])
+
+    def restore(self, stored: Mapping[str, Tensor]) -> State:
+        return self._fresh(self.dynamics.restore(stored))
 
     if TYPE_CHECKING:
 
@@ -252,78 +258,19 @@ class WorldModel(Model, FastModule, Upgrading):
             self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]
         ) -> _Output: ...
 
-    def step(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: object,
-        state: State | None = None,
-        **draw: Unpack[Draw],
-    ) -> State:
-        inputs, _ = self.read_steps(obs, prev_action, is_first)
-        with evaluating(*self._own_encoders()):  # one observation has no batch statistics
-            return self._step(*inputs, state, draw.get("sample", True), draw.get("generator"))
+    @property
+    def rssm(self) -> Dynamics:
+        """`dynamics`, to read."""
+        return self.dynamics
 
-    def rollout(
-        self,
-        state: State,
-        policy: Callable[[State], object],
-        horizon: int = 15,
-        **draw: Unpack[Draw],
-    ) -> Trajectory:
-        return self._unroll(state, policy, as_size(horizon, "horizon"), True, draw)
+    @property
+    def reconstructs(self) -> bool:  # type: ignore[override]
+        return self.decoder is not None and self.config.objective == "reconstruction"
 
-    def imagine_plans(
-        self, state: State, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
-    ) -> Trajectory:
-        dynamics = self.dynamics
-        if isinstance(dynamics, ParallelDynamics) and (
-            states := dynamics.search(state, plans, **draw)
-        ):
-            return self._trajectory(states, None, heads)
-        candidates = self.action_space.tensors(plans)[1][-2]
-        return self._unroll(state.expand(candidates), plans, None, heads, draw)
-
-    def decode(self, features: Tensor) -> Any:
-        return None if self.decoder is None else self.decoder.predict(features)
-
-    def decode_keys(self, features: Tensor, keys: Collection[str]) -> dict[str, Any]:
-        if type(self.decoder) is MultiDecoder and self.decoder.space is not None:
-            return self.decoder.predict_keys(features, keys)
-        return super().decode_keys(features, keys)
-
-    def latent(self, features: Tensor) -> Tensor:
-        return features[..., self.initial().deter.shape[-1] :]
-
-    def encode_goal(self, goal: object) -> dict[str, Tensor] | Tensor:
-        """The goal's keys, for the decoder to score. Without one, its embedding."""
-        device = self.placement[0]
-        if self.decoder is None:
-            obs = self.obs_space.unflatten(self.obs_space.tensors(goal, device)[0])
-            with evaluating(*self._own_encoders()):
-                return self._embed(obs)
-        leaves, _ = self.obs_space.tensors(goal, device, partial=True)
-        if not leaves.keys() & self._decoded:
-            raise ValueError(f"A goal needs one of the keys that are decoded, {self._decoded}.")
-        return {key: x for key, x in leaves.items() if key in self._decoded}
-
-    def goal_cost(self, features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
-        """The decoder's loss on the goal. Without one, how much the goal would surprise."""
-        return losses.goal_cost(self, features, goal)
-
-    @torch.no_grad()
-    def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
-        before = out.details.get("before")
-        states = self.dynamics.starts(out.states, batch["prev_action"], batch["is_first"], before)
-        features = states.features
-        alive = None if self.continuation is None else self.continuation.predict(features).mean
-        return Trajectory(features, out.last, alive=alive, states=states)
-
-    def store(self, state: State) -> dict[str, Tensor]:
-        return self.dynamics.store(state)
-
-    def restore(self, stored: Mapping[str, Tensor]) -> State:
-        return self.dynamics.restore(stored)
+    @property
+    def learnt_discount(self) -> float:  # type: ignore[override]
+        horizon = self.config.horizon
+        return 1 - 1 / horizon if horizon and self.continuation is not None else 1.0
 
     @property
     def recipe(self) -> Recipe:
@@ -358,10 +305,13 @@ class WorldModel(Model, FastModule, Upgrading):
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:
-        options = {name: description[name] for name in (*_OPTIONAL, "encode_only")}
-        return super().rebuild(description, **options)
+        options = {name: description[name] for name in _OPTIONAL}
+        keys = Schema.from_json(description["obs_space"]).leaves
+        options["encode_only"] = [key for key in description["encode_only"] if key in keys]
+        return super().rebuild(description, **options, **more)
 
     def adopt(self, description: Description) -> None:
+        super().adopt(description)
         if (clips := description["config"]["clip_unbounded"]) != self.config.clip_unbounded:
             self.config = dataclasses.replace(self.config, clip_unbounded=clips)
             if isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":
@@ -371,57 +321,31 @@ class WorldModel(Model, FastModule, Upgrading):
         for key in [key for key in state if key.startswith(f"{prefix}rssm.")]:
             state[f"{prefix}dynamics.{key.removeprefix(f'{prefix}rssm.')}"] = state.pop(key)
 
-    @has_twin
-    def _step(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: Tensor,
-        state: State | None,
-        sample: bool,
-        generator: torch.Generator | None,
-    ) -> State:
-        inputs = self._embed(obs), prev_action, is_first, state
-        return self.dynamics.step(*inputs, sample=sample, generator=generator)
+    @property
+    def _clip(self) -> Clip:
+        return self.dynamics.clip if isinstance(self.dynamics, RSSM) else "none"
 
-    def _unroll(
-        self, state: State, actions: Any, horizon: int | None, heads: bool, draw: Draw
-    ) -> Trajectory:
-        """`imagine`, or given a `horizon`, `rollout`."""
-        states: State
-        last: State
+    def _given(self, steps: Steps) -> object:
+        """The actions as the dynamics take them: a user's own take them raw."""
         if isinstance(self.dynamics, RSSM):
-            states, last, actions = self.dynamics.unroll(state, actions, horizon, **draw)
-        else:
-            if horizon is None:
-                states = self.dynamics.imagine(state, actions, **draw)
-            else:
-                states, actions = self.dynamics.rollout(state, actions, horizon, **draw)
-            last = states.select(*[slice(None)] * (state.deter.dim() - 1), -1)
-        return self._trajectory(states, last, heads)._replace(actions=actions if horizon else None)
+            return Coded(steps.codes)
+        return steps.codes if self.steering else self.action_space.unflatten(steps.actions)
 
-    def _trajectory(self, states: State, last: State | None, heads: bool) -> Trajectory:
-        features = states.features
+    def _raw(self, codes: Tensor) -> object:
+        return codes if self.steering else decode_actions(self.action_space, codes, clip=False)
+
+    def _embed(self, obs: Checked) -> Tensor:
+        if getattr(self.encoder, "space", None) is not None:
+            return self.encoder(obs)
+        return self.encoder(self.obs_space.unflatten(moved(obs.leaves, None, self.placement[1])))
+
+    def _trajectory(self, states: State, last: State | None, heads: bool = True) -> Trajectory:
+        features, dtype = states.features, self.placement[1]
         reward, alive = (
-            head.predict(features.to(self.placement[1])).mean
-            if heads and head is not None
-            else None
+            head.predict(features.to(dtype)).mean if heads and head is not None else None
             for head in (self.reward, self.continuation)
         )
         return Trajectory(features, last, reward, alive, states=states)
-
-    def _own_encoders(self) -> list[nn.Module]:
-        encoder = self.encoder
-        if isinstance(encoder, KeyedEncoder):
-            return list(encoder.own)
-        return [] if getattr(encoder, "space", None) else [encoder]
-
-    def _embed(self, obs: object) -> Tensor:
-        if getattr(self.encoder, "space", None) is None:  # a user's own expects the model's floats
-            dtype = self.placement[1]
-            obs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, obs)
-        with evaluating(*(part for own in self._own_encoders() for part in frozen_parts(own))):
-            return self.encoder(obs)
 
 
 def _check_dynamics(dynamics: object, embed_dim: int, action_space: Schema) -> None:

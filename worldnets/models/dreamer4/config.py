@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from worldnets.settings import Settings
+from worldnets._base.settings import Settings
 
 
 class Config(Settings):

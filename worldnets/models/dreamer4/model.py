@@ -1,24 +1,28 @@
 """A tokenizer with its dynamics, and heads for rewards and continuation."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
+from worldnets._base.settings import by_size
+from worldnets._base.states import at_time
+from worldnets.core.family import Family
+from worldnets.core.model import Draw, Output, Trajectory
+from worldnets.core.parts import Losses, Steps, described_parts, take_parts
+from worldnets.core.saveable import Description, spaces_of
 from worldnets.layers.base import Carry
 from worldnets.layers.heads import ScalarHead
-from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.dreamer4.config import DYNAMICS_FIELDS, SIZES, TOKENIZER_FIELDS, Config
-from worldnets.models.dreamer4.shortcut import ShortcutDynamics
+from worldnets.models.dreamer4.shortcut import Frames, ShortcutDynamics
 from worldnets.models.dreamer4.tokenizer import Tokenizer
-from worldnets.observations.actions import with_old_clipping
-from worldnets.saveable import Description, spaces_of
-from worldnets.settings import by_size
-from worldnets.spaces import Schema
+from worldnets.objectives.own import Objective
+from worldnets.observations.actions import Clip, with_old_clipping
+from worldnets.spaces import Vector
 from worldnets.spaces.batch import Batch
-from worldnets.states import select
 from worldnets.training.recipe import Recipe
 
 _HEADS = "reward", "continuation"
@@ -32,7 +36,7 @@ class Dreamer4State(NamedTuple):
     encoder_cache: Carry | None
 
 
-class Dreamer4(Model):
+class Dreamer4(Family):
     """Dreamer 4's world model. One call trains both halves, and neither trains the other.
 
     A frame's features are its latents, and then the dynamics' summary of the past up to it.
@@ -45,7 +49,15 @@ class Dreamer4(Model):
 
     reconstructs = True
     _config_class = Config
-    _unused_in_acting = _HEADS
+    _training_settings = (
+        "max_masked",
+        "context_noise",
+        "shortcut_share",
+        "tokenizer_frames",
+        "tiny",
+        "clip_unbounded",
+    )
+    _unused_in_acting = *_HEADS, "objectives"
 
     def __init__(
         self,
@@ -55,6 +67,7 @@ class Dreamer4(Model):
         *,
         reward: bool = False,
         continuation: bool = False,
+        objectives: Mapping[str, Objective] | None = None,
     ) -> None:
         if not isinstance(tokenizer, Tokenizer) or not isinstance(dynamics, ShortcutDynamics):
             kinds = f"{type(tokenizer).__name__} and {type(dynamics).__name__}"
@@ -64,25 +77,34 @@ class Dreamer4(Model):
                 f"The tokenizer gives latents of shape {tokenizer.latent_shape}, but the dynamics "
                 f"take {dynamics.latent_shape}. Build them with *tokenizer.latent_shape."
             )
-        self.config = config = dataclasses.replace(
-            config or Config(), **_fields(tokenizer.arguments, dynamics.arguments)
-        )
+        super().__init__(tokenizer.obs_space, dynamics.action_space, objectives=objectives)
+        self._join(tokenizer, dynamics, config or Config(), reward, continuation)
+
+    def _join(
+        self,
+        tokenizer: Tokenizer,
+        dynamics: ShortcutDynamics,
+        config: Config,
+        reward: bool,
+        continuation: bool,
+    ) -> None:
+        fields = _fields(tokenizer.arguments, dynamics.arguments)
+        self.config = config = dataclasses.replace(config, **fields)
         if config.shortcut_share > 1 or config.steps.bit_count() != 1:
             raise ValueError(
                 "`shortcut_share` must be from 0 to 1, and `steps` a power of 2; got "
                 f"{config.shortcut_share} and {config.steps}."
             )
         width = config.latents * config.latent_dim + config.width
-        super().__init__(tokenizer.obs_space, dynamics.action_space, width)
         self.tokenizer, self.dynamics = tokenizer, dynamics
         self.reward = ScalarHead(width, units=config.units, bins=config.bins) if reward else None
         self.continuation = (
             ScalarHead(width, "bernoulli", units=config.units) if continuation else None
         )
         # Cross-entropies are far larger than the squared error that shares their transformer.
-        self.loss_weights = {"tokenizer": 1.0, "dynamics": 1.0}
-        self.loss_weights |= {"reward": 0.01} if reward else {}
-        self.loss_weights |= {"continue": 0.01} if continuation else {}
+        weights = {"tokenizer": 1.0, "dynamics": 1.0}
+        weights |= {"reward": 0.01} if reward else {}
+        self._finish(width, weights | ({"continue": 0.01} if continuation else {}))
 
     @classmethod
     def create(
@@ -93,22 +115,25 @@ class Dreamer4(Model):
         *,
         reward: bool = True,
         continuation: bool = True,
-        overrides: Any = None,
         **changes: Any,
     ) -> Self:
         """Both halves and the heads, from a size and changes to its `Config`."""
+        model = cls.__new__(cls)  # the halves can be built only once the parts are known
+        Family.__init__(model, obs_space, action_space, **take_parts(changes))
         config = Config(**by_size(SIZES, size) | changes)
         tokenizer = Tokenizer(
-            Schema(obs_space, overrides=overrides),
+            model.predicted,
+            encoders=model._predicted_encoders,
             **{name: getattr(config, field) for name, field in TOKENIZER_FIELDS.items()},
         )
         dynamics = ShortcutDynamics(
-            action_space,
+            Vector(model.code_dim) if model.steering else action_space,
             **{name: getattr(config, field) for name, field in DYNAMICS_FIELDS.items()},
         )
-        return cls(tokenizer, dynamics, config, reward=reward, continuation=continuation)
+        model._join(tokenizer, dynamics, config, reward, continuation)
+        return model
 
-    def initial(self, *lead: int) -> Dreamer4State:
+    def _initial(self, *lead: int) -> Dreamer4State:
         device, dtype = self.placement
         return Dreamer4State(
             torch.zeros(*lead, self.feature_dim, device=device, dtype=dtype),
@@ -116,45 +141,32 @@ class Dreamer4(Model):
             self.tokenizer.encoder.initial(*lead, len(self.tokenizer.encoder_slots.weight)),
         )
 
-    def observe(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: object,
-        state: Dreamer4State | None = None,
-        **draw: Unpack[Draw],
-    ) -> Trajectory:
-        (obs, prev_action, first), _ = self.read_steps(obs, prev_action, is_first)
-        latents, encoder_cache = self.tokenizer.encode(obs, first, state and state.encoder_cache)
-        frames = self.dynamics.read(latents, prev_action, first)
-        summary, cache = self.dynamics.remember(frames, state and state.cache, **draw)
-        return self._trajectory(self._features(latents, summary), cache, encoder_cache)
+    def _observe(self, steps: Steps, state: Dreamer4State | None, draw: Draw) -> Trajectory:
+        latents, cache = self.tokenizer.encode(
+            steps.checked, steps.first, state and state.encoder_cache
+        )
+        frames = Frames(latents.detach(), steps.codes, steps.first)
+        summary, own_cache = self.dynamics.remember(frames, state and state.cache, **draw)
+        return self._trajectory(self._features(latents, summary), own_cache, cache)
 
-    def imagine(self, state: Dreamer4State, actions: object, **draw: Unpack[Draw]) -> Trajectory:
+    def _imagine(self, state: Dreamer4State, codes: Tensor, draw: Draw) -> Trajectory:
         steps = min(self.config.steps, self.config.max_steps)
-        latents, summary, cache = self.dynamics.predict(state.cache, actions, steps, **draw)
+        latents, summary, cache = self.dynamics.predict(state.cache, codes, steps, **draw)
         # The encoder has not seen the imagined frames, so its cache is of no further use.
         return self._trajectory(self._features(latents, summary), cache, None)
 
-    def forward(
-        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
-    ) -> Output:
+    def _losses(
+        self, steps: Steps, batch: Batch, state: Dreamer4State | None, draw: Draw
+    ) -> Losses:
         """The losses "tokenizer" and "dynamics", and those of the heads."""
-        draw: Draw = {"sample": sample, "generator": generator}
-        heads = {"reward": self.reward, "is_terminal": self.continuation}
-        batch = self.read(batch, *(name for name, head in heads.items() if head is not None))
-        obs, first = batch["obs"], batch["is_first"]
-        missing = batch.get("obs_missing", torch.zeros_like(first)).bool()
-
-        rows = [slice(None)] * (first.dim() - 1)
-        early = *rows, slice(self.config.tokenizer_frames)
-        autoencoding = self.tokenizer(*select((obs, first), *early), **draw).where(
-            ~missing[early], 0
-        )
+        missing = batch.get("obs_missing", torch.zeros_like(steps.first)).bool()
+        early, is_unseen = at_time((steps, missing), slice(self.config.tokenizer_frames))
+        autoencoding = self.tokenizer(early.checked, early.first, **draw).where(~is_unseen, 0)
         with torch.no_grad():
-            latents, encoder_cache = self.tokenizer.encode(obs, first)
-            frames = self.dynamics.read(latents, batch["prev_action"], first)
-            if "obs_missing" in batch:
+            latents, encoder_cache = self.tokenizer.encode(steps.checked, steps.first)
+        frames = Frames(latents, steps.codes, steps.first)
+        if "obs_missing" in batch:
+            with torch.no_grad():
                 frames = self.dynamics.fill(frames, missing)
         denoising, summary, caches = self.dynamics.learn(frames, self.config.shortcut_share, **draw)
         features = self._features(frames.latents, summary)
@@ -169,21 +181,24 @@ class Dreamer4(Model):
             losses["continue"] = self.continuation.predict(features).loss(
                 ~batch["is_terminal"].bool()
             )
-        last = Dreamer4State(*select((features, caches), *rows, -1), encoder_cache)
-        return Output(self.total(losses), losses, {}, last, features, {"caches": caches})
-
-    if TYPE_CHECKING:
-        __call__ = forward
+        last = Dreamer4State(*at_time((features, caches), -1), encoder_cache)
+        return Losses(losses, {}, last, features, {"caches": caches})
 
     def decode(self, features: Tensor) -> Any:
         """Each frame is decoded alone. `tokenizer.decode` also reads the frames before it."""
         latents = self.latent(features).unflatten(-1, self.tokenizer.latent_shape)
-        return self.tokenizer.decode_frames(latents)
+        return self.obs_space.unflatten(
+            self.predicted.flatten(self.tokenizer.decode_frames(latents))
+        )
+
+    @property
+    def _clip(self) -> Clip:
+        return self.dynamics.clip
 
     def latent(self, features: Tensor) -> Tensor:
         return features[..., : -self.config.width]
 
-    def starts(self, batch: Batch, out: Output, **draw: Unpack[Draw]) -> Trajectory:
+    def _starts(self, steps: Steps, out: Output) -> Trajectory:
         features = torch.as_tensor(out.features).detach()
         states = Dreamer4State(features, tuple(x.detach() for x in out.caches), None)
         return Trajectory(features, out.last, states=states)
@@ -217,11 +232,14 @@ class Dreamer4(Model):
         return lacking | with_old_clipping(description | {"config": config})
 
     def adopt(self, description: Description) -> None:
+        super().adopt(description)
         self.dynamics.adopt(description)
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:
-        heads = {name: description[name] for name in _HEADS}
+        heads: Any = (
+            {name: description[name] for name in _HEADS} | described_parts(description) | more
+        )
         return cls.create(**spaces_of(description), size="10m", **heads, **description["config"])
 
     def _trajectory(

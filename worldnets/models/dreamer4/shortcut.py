@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from worldnets._tensors import noise_like
+from worldnets._base.states import select
+from worldnets._base.tensors import noise_like
+from worldnets.core.saveable import Description, Saveable
 from worldnets.functional import upcast
 from worldnets.layers.base import Carry, as_size, placement
 from worldnets.layers.linear import Linear
@@ -21,9 +23,7 @@ from worldnets.observations.actions import (
     encode_leaves,
     with_old_clipping,
 )
-from worldnets.saveable import Description, Saveable
 from worldnets.spaces.values import as_tensor, common_lead
-from worldnets.states import select
 
 
 class Frames(NamedTuple):
@@ -52,6 +52,7 @@ class ShortcutDynamics(Saveable):
     """
 
     _editable = ("context_noise",)
+    _training_settings = "context_noise", "clip_unbounded"
 
     def __init__(
         self,
@@ -226,20 +227,6 @@ class ShortcutDynamics(Saveable):
         Each frame takes `steps` from pure noise, a power of 2 up to `max_steps`. With
         `sample=False` it is the network's first guess, the mean given the past.
         """
-        latents, _, carry = self.predict(carry, actions, steps, sample, generator)
-        return latents, carry
-
-    def predict(
-        self,
-        carry: Carry,
-        actions: object,
-        steps: int,
-        sample: bool = True,
-        generator: torch.Generator | None = None,
-    ) -> tuple[Tensor, Tensor, Carry]:
-        """`imagine` with gradients, and with each frame's summary before the cache."""
-        if self.max_steps % as_size(steps, "steps"):
-            raise ValueError(f"`steps` must divide max_steps={self.max_steps}, got {steps}.")
         codes = self._encode(actions, None)
         lead, found = tuple(carry[0].shape[:-4]), tuple(codes.shape[:-1])
         if not found or not found[-1] or found[:-1] != lead:
@@ -247,6 +234,20 @@ class ShortcutDynamics(Saveable):
                 f"`actions` must have the leading dimensions of the carry, {lead}, "
                 f"and then at least one step; got {found}."
             )
+        latents, _, carry = self.predict(carry, codes, steps, sample, generator)
+        return latents, carry
+
+    def predict(
+        self,
+        carry: Carry,
+        codes: Tensor,
+        steps: int,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor, Carry]:
+        """`imagine` on action codes, with gradients, and with each frame's summary."""
+        if self.max_steps % as_size(steps, "steps"):
+            raise ValueError(f"`steps` must divide max_steps={self.max_steps}, got {steps}.")
         latents, summaries = [], []
         for code in codes.split(1, -2):
             zero = torch.zeros_like(upcast(code[..., 0]))
@@ -315,8 +316,12 @@ class ShortcutDynamics(Saveable):
     def _encode(self, actions: object, reset: Tensor | None) -> Tensor:
         device, dtype = placement(self)
         leaves, _ = self.action_space.tensors(actions, device)
-        clip: Clip = "all" if self.arguments["clip_unbounded"] else "bounded"
-        return encode_leaves(self.action_space, leaves, dtype, clip, reset)
+        return encode_leaves(self.action_space, leaves, dtype, self.clip, reset)
+
+    @property
+    def clip(self) -> Clip:
+        """Which action codes are clipped."""
+        return "all" if self.arguments["clip_unbounded"] else "bounded"
 
     def _example_inputs(self) -> tuple[object, ...]:
         latents = self._zeros((1, *self.latent_shape))

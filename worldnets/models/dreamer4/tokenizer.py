@@ -1,15 +1,17 @@
 """The causal tokenizer: frames to a few bounded latents, and back."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from worldnets._tensors import constant, noise_like
+from worldnets._base.tensors import constant, noise_like
+from worldnets.core.saveable import Saveable
 from worldnets.functional import upcast
-from worldnets.layers.base import Carry, as_size, placement
+from worldnets.layers.base import Carry, as_size, by_key, placement
 from worldnets.layers.linear import Linear
 from worldnets.layers.patches import patch_grid, patchify, unpatchify
 from worldnets.layers.reach import TrainedLength
@@ -17,7 +19,7 @@ from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.models.dreamer4.backbone import Backbone, Slots, check_latents, plain
 from worldnets.observations import keys
 from worldnets.observations.images import from_hwc, to_hwc
-from worldnets.saveable import Saveable
+from worldnets.observations.own import encode_with, output_width
 from worldnets.spaces import Discrete, Image, Schema, Vector
 from worldnets.spaces.values import as_tensor
 
@@ -27,17 +29,27 @@ _ALONE = 0.3  # the chance that a frame in training cannot see those before it
 class _Modality(nn.Module):
     """One key to tokens and back: a token for each patch of an image, or one for any other key."""
 
-    def __init__(self, spec: Image | Vector | Discrete, label: str, patch: int, width: int) -> None:
+    def __init__(
+        self, space: Schema, key: str, patch: int, width: int, own: nn.Module | None
+    ) -> None:
         super().__init__()
-        self.spec, self.label, self.patch = spec, label, patch
+        self.spec = spec = space.leaves[key]
+        self.label, self.patch = space.label(key), patch
         self.tokens = math.prod(patch_grid(spec.size, patch)) if isinstance(spec, Image) else 1
         values = spec.channels * patch**2 if isinstance(spec, Image) else spec.width
         self.centre = 0.5 * (isinstance(spec, Image) and keys.is_unit_range(spec))
-        self.embed, self.read = Linear(values, width), Linear(width, values, scale=0.1)
+        widths = (values, width) if own is None else (output_width(own, key), self.tokens * width)
+        self.embed, self.read = Linear(*widths), Linear(width, values, scale=0.1)
+        if own is not None:
+            self.own, self.source = own, (space, key)
 
     def encode(self, raw: Tensor) -> Tensor:
         """`(*B, *shape)` to `(*B, tokens, width)`."""
         spec, dtype = self.spec, self.embed.weight.dtype
+        if hasattr(self, "own"):
+            return self.embed(encode_with(self.own, *self.source, raw)).unflatten(
+                -1, (self.tokens, -1)
+            )
         if isinstance(spec, Discrete):
             return self.embed(keys.one_hot_code(spec, raw, dtype, self.label)[..., None, :])
         x = keys.scaling(spec, True).encode(raw, dtype) - self.centre
@@ -67,13 +79,14 @@ class Tokenizer(Saveable):
         patch: The side of an image's patches.
         width, backbone: Of the two `SpaceTimeTransformer`s.
         max_masked: In training, each frame hides its patches with a probability drawn up to this.
+        encoders: By key, your own module, from whose output that key's tokens are made.
 
     >>> tokenizer = Tokenizer(Image((64, 64, 3)), 4, 8, width=32)
     >>> tokenizer.encode(torch.zeros(2, 10, 64, 64, 3, dtype=torch.uint8))[0].shape
     torch.Size([2, 10, 4, 8])
     """
 
-    _editable = ("max_masked",)
+    _editable = _training_settings = ("max_masked",)
 
     def __init__(
         self,
@@ -84,6 +97,7 @@ class Tokenizer(Saveable):
         patch: int = 16,
         width: int = 256,
         max_masked: float = 0.9,
+        encoders: Mapping[str, nn.Module] | None = None,
         **backbone: Unpack[Backbone],
     ) -> None:
         super().__init__()
@@ -92,8 +106,11 @@ class Tokenizer(Saveable):
         self.obs_space, self.max_masked = Schema(obs_space), float(max_masked)
         self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
         space, patch, width = self.obs_space, as_size(patch, "patch"), as_size(width, "width")
-        parts = [_Modality(spec, space.label(k), patch, width) for k, spec in space.leaves.items()]
-        self.modalities, self._tokens = nn.ModuleList(parts), [part.tokens for part in parts]
+        space.require(encoders := encoders or {}, "encoders")
+        parts = {
+            key: _Modality(space, key, patch, width, encoders.get(key)) for key in space.leaves
+        }
+        self.modalities, self._tokens = by_key(parts), [part.tokens for part in parts.values()]
         count = sum(self._tokens) + latents
         self.encoder_slots, self.decoder_slots = Slots(count, width), Slots(count, width)
         self.encoder = SpaceTimeTransformer(width, **backbone)

@@ -4,17 +4,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
+from worldnets._base.states import select
+from worldnets.core.family import Family
+from worldnets.core.model import Draw, Trajectory
+from worldnets.core.parts import Steps, require_transitions
 from worldnets.functional import upcast
 from worldnets.layers.base import evaluating, learns
-from worldnets.model import Draw, Model, Trajectory
 from worldnets.models.jepa.config import Shared
-from worldnets.observations.actions import encode_leaves
+from worldnets.objectives.own import Objective
+from worldnets.observations.actions import Clip
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.spaces.batch import Batch
-from worldnets.states import fold, lead_of, select, unfold
+from worldnets.spaces.schema import Checked
 from worldnets.training.standardizer import Standardizer
 
 
@@ -30,8 +34,8 @@ class History(NamedTuple):
         return self.embeddings[..., -1, :]
 
 
-class JEPA(Model, abstract=True):
-    """A subclass has `encode` and `predict`, and calls `_finish` once it knows its features.
+class JEPA(Family, abstract=True):
+    """A subclass has `_encode` and `predict`, and calls `_finish` once it knows its features.
 
     Observing and imagining always run as in eval mode: without dropout or batch statistics.
     """
@@ -39,17 +43,23 @@ class JEPA(Model, abstract=True):
     config: Shared
     decoder: MultiDecoder | None
 
-    def _finish(self, feature_dim: int, loss_weights: dict[str, float]) -> None:
-        self.feature_dim, self.loss_weights = feature_dim, loss_weights
-        self.action_scale = Standardizer(self.action_dim) if self.config.normalize_actions else None
-        self.decoder = None
+    _training_settings = ("tiny",)
+
+    def _finish(self, feature_dim: int, weights: dict[str, float], **objectives: Objective) -> None:
+        self.action_scale = self.decoder = None
+        if self.config.normalize_actions:
+            self.action_scale = Standardizer(self.action_dim, of=self.action_space)
         if self.config.decoder:
             sizes: Any = {"depth": 4, "kernel": 3, "units": 64} if self.config.tiny else {}
+            sizes["encode_only"], weights["decoder"] = self.conditions, 1.0
             self.decoder = MultiDecoder.from_space(self.obs_space, feature_dim, **sizes)
-            self.loss_weights["decoder"] = 1.0
+        super()._finish(feature_dim, weights)
 
     def encode(self, obs: object) -> Tensor:
         """Raw `(*B, ...)` to embeddings `(*B, F)`."""
+        return self._encode(self.obs_space.tensors(obs, self.placement[0]))
+
+    def _encode(self, obs: Checked) -> Tensor:
         raise NotImplementedError
 
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
@@ -57,46 +67,30 @@ class JEPA(Model, abstract=True):
         raise NotImplementedError
 
     @property
-    def action_reader(self) -> nn.Module:
+    def _action_reader(self) -> nn.Module:
         """The part that reads the actions, with which their statistics are frozen."""
         raise NotImplementedError
 
-    def encode_actions(self, actions: object, is_first: Tensor | None = None) -> Tensor:
-        """Codes before normalisation. None is clipped."""
-        device, dtype = self.placement
-        leaves, _ = self.action_space.tensors(actions, device)
-        return encode_leaves(self.action_space, leaves, dtype, "none", is_first)
+    @property
+    def _clip(self) -> Clip:
+        return "none"
 
-    def initial(self, *lead: int) -> History:
+    def _initial(self, *lead: int) -> History:
         (device, dtype), size = self.placement, self.config.history
         embeddings, codes = (
             torch.zeros(*lead, size, width, device=device, dtype=dtype)
-            for width in (self.feature_dim, self.action_dim)
+            for width in (self.feature_dim, self.code_dim)
         )
         return History(embeddings, codes, torch.zeros(lead, device=device, dtype=torch.int64))
 
-    def observe(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: object,
-        state: History | None = None,
-        **draw: Unpack[Draw],
-    ) -> Trajectory:
-        (obs, actions, first), _ = self.read_steps(obs, prev_action, is_first)
+    def _observe(self, steps: Steps, state: History | None, draw: Draw) -> Trajectory:
         with evaluating(self):
-            embeddings = self.encode(obs)
-        return Trajectory(
-            embeddings, self._after(state, embeddings, self.encode_actions(actions, first), first)
-        )
+            embeddings = self._encode(steps.checked)
+        return Trajectory(embeddings, self._after(state, embeddings, steps.codes, steps.first))
 
-    def imagine(self, state: History, actions: object, **draw: Unpack[Draw]) -> Trajectory:
-        lead, size, results = lead_of(state), self.config.history, []
-        state, codes = fold((state, self.read_plan(state, actions)), lead)
-        rows, slots = (
-            torch.arange(len(codes), device=codes.device),
-            torch.arange(size, device=codes.device),
-        )
+    def _imagine(self, state: History, codes: Tensor, draw: Draw) -> Trajectory:
+        size, goes_on, results = self.config.history, torch.zeros_like(codes[:, :1, 0]).bool(), []
+        rows, slots = (torch.arange(n, device=codes.device) for n in (codes.shape[0], size))
         with evaluating(self):
             for code in codes.split(1, 1):
                 # A history that is not yet full takes the first positions.
@@ -106,10 +100,8 @@ class JEPA(Model, abstract=True):
                 results.append(
                     self.predict(state.embeddings[order], leaving[order])[rows, count - 1]
                 )
-                state = self._after(
-                    state, results[-1][:, None], code, torch.zeros_like(code[..., 0]).bool()
-                )
-        return unfold(Trajectory(torch.stack(results, 1), state), lead)
+                state = self._after(state, results[-1][:, None], code, goes_on)
+        return Trajectory(torch.stack(results, 1), state)
 
     def decode(self, features: Tensor) -> Any:
         return None if self.decoder is None else self.decoder.predict(features)
@@ -126,67 +118,59 @@ class JEPA(Model, abstract=True):
         return entries
 
     def _scaled(self, codes: Tensor) -> Tensor:
-        return codes if self.action_scale is None else self.action_scale(codes)
+        if self.action_scale is None:
+            return codes
+        action, steering = codes.tensor_split([self.action_dim], -1)
+        return torch.cat((self.action_scale(action), steering), -1)
 
     def _after(
         self, state: History | None, embeddings: Tensor, codes: Tensor, first: Tensor
     ) -> History:
         """The history after these `(*B, T)` steps."""
-        state, size = (
-            self.initial(*first.shape[:-1]) if state is None else state,
-            self.config.history,
-        )
+        state, size = state or self._initial(first.shape[0]), self.config.history
         since = (first.flip(-1).cumsum(-1) == 0).sum(-1)  # the steps after the last start
         count = (since + torch.where(first.any(-1), 1, state.filled)).clamp(max=size)
         is_kept = (torch.arange(size, device=count.device) >= size - count[..., None])[..., None]
-        pairs = (state.embeddings, embeddings), (state.codes, codes)
-        kept = (
-            torch.cat((old, new.to(old.dtype)), -2)[..., -size:, :].where(is_kept, 0)
-            for old, new in pairs
+        embeddings, codes = (
+            torch.cat((old, new.to(old.dtype)), 1)[:, -size:].where(is_kept, 0)
+            for old, new in ((state.embeddings, embeddings), (state.codes, codes))
         )
-        return History(next(kept), next(kept), count)
+        return History(embeddings, codes, count)
 
     def _prediction_loss(
-        self, batch: Batch, embeddings: Tensor, targets: Tensor
-    ) -> tuple[Tensor, History]:
-        """`(B, T - 1)`: the error of each next embedding, teacher-forced; and the last state.
+        self, steps: Steps, batch: Batch, embeddings: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each next embedding's error `(N, T - 1)`, teacher-forced, and its prediction.
 
         A window longer than the history is cut into pieces. After an episode's end, the rest of a
         piece has a loss of 0.
         """
-        first, size = batch["is_first"], self.config.history
-        if first.dim() != 2 or first.shape[1] < 2:
-            raise ValueError(
-                f"The model learns from windows (B, T) of T >= 2, got {tuple(first.shape)}."
-            )
-        codes, steps = self.encode_actions(batch["prev_action"], first), first.shape[1] - 1
-        if self.action_scale is not None and learns(self.action_reader):
-            self.action_scale.update(codes, ~first)
-        size = min(size, steps)
-        pieces = -(-steps // size)
+        require_transitions(first := steps.first)
+        if self.action_scale is not None and learns(self._action_reader):
+            self.action_scale.update(steps.codes[..., : self.action_dim], ~first)
+        length = first.shape[1] - 1
+        size = min(self.config.history, length)
+        pieces = -(-length // size)
 
         def in_pieces(x: Tensor) -> Tensor:
-            return F.pad(x, (0, 0, 0, -steps % size)).unflatten(1, (pieces, size)).flatten(0, 1)
+            return rearrange(F.pad(x, (0, 0, 0, -length % size)), "n (p k) d -> (n p) k d", k=size)
 
         def whole(x: Tensor) -> Tensor:
-            return x.unflatten(0, (first.shape[0], pieces)).flatten(1, 2)[:, :steps]
+            return rearrange(x, "(n p) k d -> n (p k) d", p=pieces)[:, :length]
 
-        predicted = whole(
-            self.predict(in_pieces(embeddings[:, :-1]), in_pieces(self._scaled(codes[:, 1:])))
-        )
+        inputs = embeddings[:, :-1], self._scaled(steps.codes[:, 1:])
+        predicted = whole(self.predict(*map(in_pieces, inputs)))
         is_void = whole(in_pieces(first[:, 1:, None].long()).cumsum(1))[..., 0] > 0
         errors = (upcast(predicted) - upcast(targets[:, 1:])).square().mean(-1)
-        return errors.masked_fill(is_void | is_jump(batch), 0), self._after(
-            None, embeddings, codes, first
-        )
+        return errors.masked_fill(is_void | is_jump(batch), 0), predicted
 
-    def _decoder_losses(self, obs: object, embeddings: Tensor) -> dict[str, Tensor]:
+    def _decoder_losses(self, steps: Steps, embeddings: Tensor) -> dict[str, Tensor]:
         """The error for each value, on a few windows' first frames: it only gives pictures."""
         if self.decoder is None:
             return {}
-        obs, features = select((obs, embeddings.detach()), slice(16), 0)
-        truth, decoded = self.obs_space.flatten(obs), self.obs_space.flatten(self.decode(features))
-        losses = [decoded[key].loss(x).mean() / x[0].numel() for key, x in truth.items()]
+        truth, features = select((steps.obs, embeddings.detach()), slice(16), 0)
+        decoded = self.decode_keys(features, truth).items()
+        losses = [x.loss(truth[key]).mean() / truth[key][0].numel() for key, x in decoded]
         return {"decoder": torch.stack(losses).sum()}
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
-from worldnets.settings import Settings
+from worldnets._base.settings import Settings
 from worldnets.training.recipe import Recipe
 
 

@@ -1,29 +1,32 @@
 """DINO-WM: a predictor over the patch tokens of a frozen, pretrained encoder."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
-from worldnets._files import PathLike
+from worldnets._base.files import PathLike
+from worldnets._base.settings import by_size
+from worldnets.core.model import Draw
+from worldnets.core.parts import Losses, Parts, Steps, take_parts
 from worldnets.functional import upcast
-from worldnets.layers.base import Composite, evaluating, learns
+from worldnets.layers.base import Composite, by_key, evaluating, learns
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import ViTBlock
-from worldnets.model import Output
-from worldnets.models.jepa.base import JEPA
+from worldnets.models.jepa.base import JEPA, History
 from worldnets.models.jepa.config import DINO_SIZES, DinoConfig, dino_recipe
 from worldnets.models.jepa.dinov2 import PatchTokens, read_dinov2
 from worldnets.models.jepa.networks import adapter, causal
 from worldnets.observations import keys
 from worldnets.observations.images import as_pictures
-from worldnets.settings import by_size
+from worldnets.observations.own import encode_with, output_width
 from worldnets.spaces import Image, Schema
 from worldnets.spaces.batch import Batch
+from worldnets.spaces.schema import Checked
 from worldnets.training.recipe import Recipe
 from worldnets.training.standardizer import Standardizer
 
@@ -68,7 +71,7 @@ class DinoWM(JEPA):
 
     config: DinoConfig
     _config_class = DinoConfig
-    _unused_in_acting = "blocks", "decoder"
+    _unused_in_acting = "blocks", "decoder", "objectives"
 
     def __init__(
         self,
@@ -77,10 +80,12 @@ class DinoWM(JEPA):
         config: DinoConfig | None = None,
         *,
         encoder: nn.Module | None = None,
+        **parts: Unpack[Parts],
     ) -> None:
+        super().__init__(obs_space, action_space, **parts)
         self.config = config = DinoConfig() if config is None else config
-        super().__init__(obs_space, action_space, 1)
-        leaves = self.obs_space.leaves
+        own = self._predicted_encoders
+        leaves = {key: spec for key, spec in self.predicted.leaves.items() if key not in own}
         self.images = {key: spec for key, spec in leaves.items() if isinstance(spec, Image)}
         self.others = {key: spec for key, spec in leaves.items() if key not in self.images}
         self.encoder, self.patches, self.visual_dim = None, 1, 0
@@ -93,12 +98,15 @@ class DinoWM(JEPA):
         self.tokens = self.patches * max(sum(self.cameras.values()), 1)
 
         values = sum(map(keys.flat_width, self.others.values()))
+        self.scale = Standardizer(values, of=self.others)
+        values += sum(output_width(module, key) for key, module in own.items())
         extra_dim = config.extra_dim if self.images and values else values
-        self.scale = Standardizer(values)
         self.embed_others = (
             nn.Linear(values, extra_dim) if self.images and values else nn.Identity()
         )
-        self.embed_action = nn.Linear(self.action_dim, config.extra_dim)
+        self.embed_action = nn.Linear(self.code_dim, config.extra_dim)
+        if own:
+            self.own = by_key(own)
 
         self.token_dim = self.visual_dim + extra_dim
         joint, width = (
@@ -124,7 +132,6 @@ class DinoWM(JEPA):
         *,
         encoder: PathLike | nn.Module | None = "facebook/dinov2-small",
         decoder: bool = False,
-        overrides: Any = None,
         **changes: Any,
     ) -> Self:
         """From a size and changes to its `DinoConfig`.
@@ -132,14 +139,16 @@ class DinoWM(JEPA):
         `encoder` is a DINOv2 on the Hugging Face hub or in a folder, a module, or None for a ViT
         with random weights.
         """
+        parts = take_parts(changes)
         config = DinoConfig.changed(by_size(DINO_SIZES, size), changes | {"decoder": decoder})
-        space = Schema(obs_space, overrides=overrides)
-        has_images = any(isinstance(spec, Image) for spec in space.leaves.values())
-        if has_images and not isinstance(encoder, nn.Module | None):
+        specs = Schema(obs_space, overrides=parts.get("overrides")).leaves.values()
+        if any(isinstance(x, Image) for x in specs) and not isinstance(encoder, nn.Module | None):
             config, encoder = read_dinov2(encoder, config)
-        return cls(
-            space, action_space, config, encoder=encoder if isinstance(encoder, nn.Module) else None
-        )
+        module = encoder if isinstance(encoder, nn.Module) else None
+        return cls(obs_space, action_space, config, encoder=module, **parts)
+
+    def _own_parts(self, obs_space: Schema) -> dict[str, Any]:
+        return super()._own_parts(obs_space) | {"encoder": self.encoder}
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -153,13 +162,12 @@ class DinoWM(JEPA):
         leaves, _ = self.obs_space.tensors(obs, self.placement[0])
         return torch.cat([self._see(key, leaves[key]) for key in self.images], -2)
 
-    def encode(self, obs: object, visual: Tensor | None = None) -> Tensor:
+    def _encode(self, obs: Checked, visual: Tensor | None = None) -> Tensor:
         """`visual` is what `precompute` gave, if it has run."""
-        leaves, lead = self.obs_space.tensors(obs, self.placement[0])
         visual = self.precompute(obs) if visual is None else visual.to(*self.placement)
         parts = [] if visual is None else [visual]
-        if self.others:
-            parts.append(self._others(leaves)[..., None, :].expand(*lead, self.tokens, -1))
+        if self._other_keys:
+            parts.append(self._others(obs.leaves)[..., None, :].expand(*obs.lead, self.tokens, -1))
         return torch.cat(parts, -1).flatten(-2)
 
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
@@ -175,33 +183,28 @@ class DinoWM(JEPA):
         return x.flatten(-2)
 
     @property
-    def action_reader(self) -> nn.Module:
+    def _action_reader(self) -> nn.Module:
         return self.embed_action
 
-    def forward(
-        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
-    ) -> Output:
-        """The "prediction" loss `(B, T - 1)`, toward fixed targets."""
-        batch = self.read(batch)
-        embeddings = self.encode(batch["obs"], batch.get("precomputed"))
+    def _losses(self, steps: Steps, batch: Batch, state: History | None, draw: Draw) -> Losses:
+        """The "prediction" loss `(N, T - 1)`, toward fixed targets."""
+        embeddings = self._encode(steps.checked, batch.get("precomputed"))
         if self.narrow is not None:
             self.narrow.statistics.update(embeddings)
-        prediction, last = self._prediction_loss(batch, embeddings, embeddings.detach())
-        losses = {"prediction": prediction, **self._decoder_losses(batch["obs"], embeddings)}
-        return Output(self.total(losses), losses, {}, last, embeddings)
+        prediction, guess = self._prediction_loss(steps, batch, embeddings, embeddings.detach())
+        losses = {"prediction": prediction, **self._decoder_losses(steps, embeddings)}
+        last, details = self._after(None, embeddings, steps.codes, steps.first), {}
+        if hasattr(self, "objectives"):
+            details["learnt"] = torch.cat((embeddings[:, :1], guess), 1)
+        return Losses(losses, {}, last, embeddings, details)
 
-    if TYPE_CHECKING:
-        __call__ = forward
-
-    def encode_goal(self, goal: object) -> tuple[dict[str, Tensor], Tensor | None]:
+    def _encode_goal(self, goal: Checked) -> tuple[dict[str, Tensor], Tensor | None]:
         """The tokens of the cameras that it has, and the embedding of the other keys."""
-        leaves, _ = self.obs_space.tensors(goal, self.placement[0], partial=True)
-        given = [key for key in self.others if key in leaves]
-        if given and len(given) < len(self.others):
-            raise ValueError(f"A goal has all or none of {list(self.others)}, got only {given}.")
-        with evaluating(self):
-            seen = {key: self._see(key, leaves[key]) for key in self.images if key in leaves}
-            return seen, self._others(leaves) if given else None
+        given = [key for key in self._other_keys if key in goal.leaves]
+        if given and given != self._other_keys:
+            raise ValueError(f"A goal has all or none of {self._other_keys}, got only {given}.")
+        seen = {key: self._see(key, x) for key, x in goal.leaves.items() if key in self.images}
+        return seen, self._others(goal.leaves) if given else None
 
     def goal_cost(self, features: Tensor, goal: tuple[dict[str, Tensor], Tensor | None]) -> Tensor:
         """The mean squared error of each camera's tokens, plus that of the other keys."""
@@ -231,16 +234,21 @@ class DinoWM(JEPA):
                 *x.shape[:-3], self.cameras[key] * self.patches, self.visual_dim
             )
 
+    @property
+    def _other_keys(self) -> list[str]:
+        return [key for key in self.predicted.leaves if key not in self.images]
+
     def _others(self, leaves: Mapping[str, Tensor]) -> Tensor:
-        dtype, label = self.placement[1], self.obs_space.label
-        codes = [
-            keys.flat_code(x, leaves[key], dtype, label(key), False)
-            for key, x in self.others.items()
-        ]
-        values = torch.cat(codes, -1)
-        if learns(self.embed_others if self.images else self.blocks):
-            self.scale.update(values)
-        return self.embed_others(self.scale(values))
+        space, dtype, own = self.obs_space, self.placement[1], self._predicted_encoders
+        parts = [encode_with(module, space, key, leaves[key]) for key, module in own.items()]
+        if self.others:
+            specs = self.others.items()
+            codes = [keys.flat_code(x, leaves[k], dtype, space.label(k), False) for k, x in specs]
+            values = torch.cat(codes, -1)
+            if learns(self.embed_others if self.images else self.blocks):
+                self.scale.update(values)
+            parts.insert(0, self.scale(values))
+        return self.embed_others(torch.cat(parts, -1))
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike, user_path
+from worldnets._base.files import PathLike, user_path
 from worldnets.io.weights import assign_weights
 from worldnets.layers.base import Composite
 from worldnets.layers.vit import ViT

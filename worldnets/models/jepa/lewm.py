@@ -1,26 +1,27 @@
 """LeWorldModel: an encoder and a predictor, trained end to end, and SIGReg against collapse."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
-from worldnets._tensors import is_on_host
+from worldnets._base.settings import by_size
+from worldnets._base.tensors import is_on_host
+from worldnets.core.model import Draw, Trajectory
+from worldnets.core.parts import Losses, Parts, Steps, take_parts
 from worldnets.functional import upcast
-from worldnets.layers.base import FastModule, evaluating
-from worldnets.model import Draw, Output, Trajectory
+from worldnets.layers.base import FastModule, by_key
 from worldnets.models.jepa.base import JEPA, History, is_jump
 from worldnets.models.jepa.config import LEWM_SIZES, LeWMConfig, lewm_recipe
-from worldnets.models.jepa.networks import CameraEncoder, Pace, Predictor, VectorEncoder
+from worldnets.models.jepa.networks import CameraEncoder, OwnEncoder, Pace, Predictor, VectorEncoder
 from worldnets.models.jepa.search import is_stock, roll_out
 from worldnets.objectives import SIGReg
 from worldnets.observations import keys
-from worldnets.settings import by_size
-from worldnets.spaces import Discrete, Image, Schema
+from worldnets.spaces import Image, Vector
 from worldnets.spaces.batch import Batch
-from worldnets.states import fold, lead_of, unfold
+from worldnets.spaces.schema import Checked
 from worldnets.training.recipe import Recipe
 
 
@@ -35,27 +36,32 @@ class LeWM(JEPA, FastModule):
 
     config: LeWMConfig
     _config_class = LeWMConfig
-    _unused_in_acting = "predictor", "decoder"
+    _unused_in_acting = "predictor", "decoder", "objectives"
 
     def __init__(
-        self, obs_space: object, action_space: object, config: LeWMConfig | None = None
+        self,
+        obs_space: object,
+        action_space: object,
+        config: LeWMConfig | None = None,
+        **parts: Unpack[Parts],
     ) -> None:
+        super().__init__(obs_space, action_space, **parts)
         self.config = config = LeWMConfig() if config is None else config
-        super().__init__(obs_space, action_space, config.embed_dim)
-        self.encoders, self.widths = nn.ModuleList(), {}
-        for key, spec in self.obs_space.leaves.items():
-            if isinstance(spec, Discrete):
-                self.widths[key] = spec.width
-                continue
-            encoder = (
-                CameraEncoder(spec, config)
-                if isinstance(spec, Image)
-                else VectorEncoder(spec, config)
+        encoders: dict[str, OwnEncoder | CameraEncoder | VectorEncoder] = {}
+        self.widths = {}
+        for key, spec in self.predicted.leaves.items():
+            if key in self._encoders:
+                encoders[key] = OwnEncoder(self._encoders[key], self.obs_space, key, config)
+            elif isinstance(spec, Image):
+                encoders[key] = CameraEncoder(spec, config)
+            elif isinstance(spec, Vector):
+                encoders[key] = VectorEncoder(spec, config)
+            self.widths[key] = (
+                encoders[key].output_dim if key in encoders else keys.flat_width(spec)
             )
-            self.encoders.append(encoder)
-            self.widths[key] = encoder.output_dim
-        self._learnt = [k for k, x in self.obs_space.leaves.items() if not isinstance(x, Discrete)]
-        self.predictor = Predictor(sum(self.widths.values()), self.action_dim, config)
+        self.encoders, self._learnt = by_key(encoders), list(encoders)
+        steering = self.code_dim - self.action_dim
+        self.predictor = Predictor(sum(self.widths.values()), self.action_dim, steering, config)
         self.sigreg = SIGReg(config.directions)
         weights = {"prediction": 1.0, "sigreg": config.sigreg_weight}
         weights |= {"slowness": config.slowness_weight} if config.slowness_weight else {}
@@ -70,27 +76,24 @@ class LeWM(JEPA, FastModule):
         size: str = "tiny",
         *,
         decoder: bool = False,
-        overrides: Any = None,
         **changes: Any,
     ) -> Self:
         """From a size and changes to its `LeWMConfig`."""
+        parts = take_parts(changes)
         config = LeWMConfig.changed(by_size(LEWM_SIZES, size), changes | {"decoder": decoder})
-        return cls(Schema(obs_space, overrides=overrides), action_space, config)
+        return cls(obs_space, action_space, config, **parts)
 
-    def encode(self, obs: object) -> Tensor:
-        leaves, _ = self.obs_space.tensors(obs, self.placement[0])
-        return torch.cat(list(self._encode_keys(leaves).values()), -1)
+    def _encode(self, obs: Checked) -> Tensor:
+        return torch.cat(list(self._encode_keys(obs.leaves).values()), -1)
 
     def predict(self, embeddings: Tensor, codes: Tensor) -> Tensor:
         return self.predictor(embeddings, codes)
 
     @property
-    def action_reader(self) -> nn.Module:
+    def _action_reader(self) -> nn.Module:
         return self.predictor
 
-    def imagine_plans(
-        self, state: History, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
-    ) -> Trajectory:
+    def _search(self, state: History, codes: Tensor, heads: bool, draw: Draw) -> Trajectory:
         # The shorter way must know how full the histories are, which would make a GPU wait.
         counts = state.filled.unique().tolist() if self.fast and is_on_host(state.filled) else []
         if (
@@ -99,26 +102,20 @@ class LeWM(JEPA, FastModule):
             or torch.is_grad_enabled()
             or not is_stock(self.predictor)
         ):
-            return super().imagine_plans(state, plans, heads=heads, **draw)
-        lead, oldest = lead_of(state), self.config.history - counts[0]
-        state, codes = fold((state, self.encode_actions(plans)), lead)
+            return super()._search(state, codes, heads, draw)
+        oldest = self.config.history - counts[0]
         past = state.embeddings[:, oldest:], self._scaled(state.codes[:, oldest + 1 :])
-        with evaluating(self.predictor):
-            features = roll_out(self.predictor, *past, self._scaled(codes))
-        return Trajectory(unfold(features, lead), None)
+        return Trajectory(roll_out(self.predictor, *past, self._scaled(codes)), None)
 
-    def forward(
-        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
-    ) -> Output:
-        """The "prediction" loss `(B, T - 1)`, with no stopped gradient, and the scalar "sigreg".
+    def _losses(self, steps: Steps, batch: Batch, state: History | None, draw: Draw) -> Losses:
+        """The "prediction" loss `(N, T - 1)`, with no stopped gradient, and the scalar "sigreg".
 
         SIGReg acts on each learnt slice apart. With `sample=False` its directions are fixed.
         """
-        batch = self.read(batch)
-        slices = self._encode_keys(self.obs_space.flatten(batch["obs"]))
+        slices = self._encode_keys(steps.obs)
         embeddings = torch.cat(list(slices.values()), -1)
-        prediction, last = self._prediction_loss(batch, embeddings, embeddings)
-        spreads = [self.sigreg.of(slices[key], sample, generator) for key in self._learnt]
+        prediction, _ = self._prediction_loss(steps, batch, embeddings, embeddings)
+        spreads = [self.sigreg.of(slices[key], **draw) for key in self._learnt]
         sigreg = torch.stack(spreads).mean() if spreads else prediction.new_zeros(())
         losses = {"prediction": prediction, "sigreg": sigreg}
         changes = upcast(embeddings).diff(dim=1).masked_fill(is_jump(batch)[..., None], 0)
@@ -126,19 +123,14 @@ class LeWM(JEPA, FastModule):
             losses["slowness"] = changes.square().mean(-1)
         if self.pace is not None:
             self.pace.update(changes)
-        losses |= self._decoder_losses(batch["obs"], embeddings)
+        losses |= self._decoder_losses(steps, embeddings)
         metrics = {"spread": upcast(embeddings.detach()).flatten(0, 1).std(0, correction=0).mean()}
-        return Output(self.total(losses), losses, metrics, last, embeddings)
+        last = self._after(None, embeddings, steps.codes, steps.first)
+        return Losses(losses, metrics, last, embeddings)
 
-    if TYPE_CHECKING:
-        __call__ = forward
-
-    def encode_goal(self, goal: object) -> dict[str, Tensor]:
+    def _encode_goal(self, goal: Checked) -> dict[str, Tensor]:
         """The slices of the keys that it has."""
-        with evaluating(self):
-            return self._encode_keys(
-                self.obs_space.tensors(goal, self.placement[0], partial=True)[0]
-            )
+        return self._encode_keys(goal.leaves)
 
     def goal_cost(self, features: Tensor, goal: Mapping[str, Tensor]) -> Tensor:
         """The squared distance over those slices, with `slow_goals` in units of a step's change."""
@@ -159,11 +151,10 @@ class LeWM(JEPA, FastModule):
     def _encode_keys(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
         space, slices = self.obs_space, {}
         encoders = dict(zip(self._learnt, self.encoders, strict=True))
-        for key, spec in space.leaves.items():
-            if isinstance(spec, Discrete) and key in leaves:
-                slices[key] = keys.one_hot_code(
-                    spec, leaves[key], self.placement[1], space.label(key)
-                )
-            elif key in leaves:
+        for key in (key for key in self.widths if key in leaves):
+            if key in encoders:
                 slices[key] = encoders[key](leaves[key])
+            else:
+                spec, dtype = space.leaves[key], self.placement[1]
+                slices[key] = keys.flat_code(spec, leaves[key], dtype, space.label(key), False)
         return slices

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from worldnets._tensors import constant
+from worldnets._base.tensors import constant
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.cnn import CNN
 from worldnets.layers.mlp import MLP
@@ -12,7 +12,8 @@ from worldnets.layers.vit import AdaLNBlock, ViT
 from worldnets.models.jepa.config import LeWMConfig
 from worldnets.observations import keys
 from worldnets.observations.images import as_pictures
-from worldnets.spaces import Image, Vector
+from worldnets.observations.own import encode_with, output_width
+from worldnets.spaces import Image, Schema, Vector
 from worldnets.training.joined import joined, on_joined
 from worldnets.training.standardizer import Standardizer
 
@@ -74,7 +75,7 @@ class VectorEncoder(Composite):
     def __init__(self, spec: Vector, config: LeWMConfig) -> None:
         super().__init__()
         self.spec, self.output_dim = spec, min(config.embed_dim, spec.width)
-        self.scale = Standardizer(spec.width)
+        self.scale = Standardizer(spec.width, of=spec)
         self.projector = Projector(spec.width, config.projector_hidden, self.output_dim)
 
     def forward(self, raw: Tensor) -> Tensor:
@@ -83,15 +84,31 @@ class VectorEncoder(Composite):
         return self.projector(self.scale(x))
 
 
+class OwnEncoder(Composite):
+    """A user's encoder of one key, and a projector to `(*B, output_dim)`."""
+
+    def __init__(self, net: nn.Module, space: Schema, key: str, config: LeWMConfig) -> None:
+        super().__init__()
+        self.net, self.space, self.key, width = net, space, key, output_width(net, key)
+        self.output_dim = min(config.embed_dim, width)
+        self.projector = Projector(width, config.projector_hidden, self.output_dim)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return self.projector(encode_with(self.net, self.space, self.key, raw))
+
+
 class Predictor(Composite):
     """Embeddings `(N, K, F)` and action codes `(N, K, A)` to each next embedding, causally."""
 
-    def __init__(self, feature_dim: int, action_dim: int, config: LeWMConfig) -> None:
+    def __init__(
+        self, feature_dim: int, action_dim: int, steering: int, config: LeWMConfig
+    ) -> None:
         super().__init__()
         width, hidden = config.width or feature_dim, config.action_hidden or 4 * feature_dim
+        smoothed = config.action_smoothing + steering
         self.action = nn.Sequential(
-            nn.Linear(action_dim, config.action_smoothing),
-            MLP(config.action_smoothing, feature_dim, [hidden], activation=nn.SiLU),
+            nn.Linear(action_dim + steering, smoothed),
+            MLP(smoothed, feature_dim, [hidden], activation=nn.SiLU),
         )
         self.positions = nn.Parameter(torch.randn(config.history, feature_dim))
         self.widen, self.widen_action = (adapter(feature_dim, width) for _ in range(2))

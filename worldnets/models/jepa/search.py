@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldnets._private import has_hooks
+from worldnets._base.private import has_hooks
 from worldnets.layers.attention import Attention
 from worldnets.layers.linear import Linear
 from worldnets.layers.vit import AdaLNBlock, ViTBlock, gate_of, modulated

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from worldnets._tensors import noise_like
+from worldnets._base.tensors import noise_like
 from worldnets.agents import Agent
+from worldnets.core.model import Draw, Output
 from worldnets.layers.base import evaluating, learns
 from worldnets.layers.mlp import EnsembleMLP
-from worldnets.model import Draw, Output
 from worldnets.models.tdmpc2.model import TDMPC2Model
 from worldnets.models.tdmpc2.networks import initialize
 from worldnets.models.tdmpc2.policy import PolicyPrior, Proposal
 from worldnets.observations.actions import decode_actions
 from worldnets.planning import MPPI
 from worldnets.spaces.batch import Batch
+from worldnets.spaces.values import as_tensor
 from worldnets.training import Adam, Recipe, polyak_update
 from worldnets.training.joined import joined
 from worldnets.training.normalizers import percentile
@@ -91,24 +92,26 @@ class TDMPC2(Agent):
         The policy's loss trains only the policy, and the others all the rest. `sample=False` takes
         the policy's mode, and the first two Q heads for the random pair.
         """
-        model, batch = self.model, self.model.read(batch, "reward", *{"is_terminal"} & batch.keys())
-        draw: Draw = {"sample": sample, "generator": generator}
+        model, draw = self.model, Draw(sample=sample, generator=generator)
         seen = model(batch, **draw)
         encoded = torch.as_tensor(seen.features)
+        reward = as_tensor(batch["reward"], encoded.device)
+        ends = as_tensor(batch.get("is_terminal", torch.zeros_like(reward)), encoded.device)
 
         with torch.no_grad():
             future = self._pair(
                 self.target_q, encoded[:, 1:], self._draw(encoded[:, 1:], draw).codes, draw
             ).amin(0)
-            goes_on = ~batch.get("is_terminal", torch.zeros_like(batch["is_first"]))[:, 1:].bool()
-            target = batch["reward"][:, 1:] + model.discount * torch.where(goes_on, future, 0)
+            target = reward[:, 1:] + model.discount * torch.where(ends[:, 1:].bool(), 0, future)
             model.check_range(target, "A TD target")
-        value_loss = seen.weights * model.scalar(self.q(seen.joints)).loss(target).mean(0)
+        value_loss = seen.weights * model.scalar(self.q(seen.joints[..., : self.q.input_dim])).loss(
+            target
+        ).mean(0)
 
         features = torch.cat((encoded[:, :1], seen.predicted), 1).detach()
         codes, entropy, log_probs = self._draw(features, draw)
         q = self._pair(self.q, features, codes, draw).mean(0)
-        gain = q / self._next_scale(q[:, 0]) + self.entropy_weight * entropy
+        gain = q / self._scale_after(q[:, 0]) + self.entropy_weight * entropy
         if self.policy.choices:
             gain = gain + (log_probs * self._best_rival(features, codes, draw)).sum(-1)
         weights = torch.cat((torch.ones_like(q[:, :1]), model.config.rho * seen.weights), 1)
@@ -143,7 +146,7 @@ class TDMPC2(Agent):
         values = self._pair(self.q, features.expand(len(rivals), *features.shape), rivals, draw)
         return rivals.take_along_dim(values.mean(0).argmax(0)[None, ..., None], 0)[0]
 
-    def _next_scale(self, q: Tensor) -> Tensor:
+    def _scale_after(self, q: Tensor) -> Tensor:
         """The scale after a move toward the spread of `q`. Only training keeps the move."""
         is_training = learns(self.policy)
         ordered = (joined(q.detach()) if is_training else q.detach()).sort().values

@@ -1,37 +1,39 @@
 """TD-MPC2's world model: an encoder, and latent dynamics with a reward and a termination head."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from worldnets._tensors import violated
+from worldnets._base.settings import by_size
+from worldnets._base.states import at_time, expand
+from worldnets._base.tensors import violated
+from worldnets.core.family import Family
+from worldnets.core.model import Draw, Trajectory
+from worldnets.core.parts import Losses, Parts, Steps, require_transitions, take_parts
 from worldnets.distributions import Bernoulli, TwoHot
 from worldnets.functional import upcast
 from worldnets.layers.heads import Binned
-from worldnets.model import Draw, Model, Output, Trajectory
 from worldnets.models.tdmpc2.config import SIZES, Config, agent_recipe, recipe
 from worldnets.models.tdmpc2.networks import Encoder, head, initialize, to_latent
 from worldnets.models.tdmpc2.tasks import Tasks
 from worldnets.objectives.embeddings import SIGReg
 from worldnets.observations.actions import has_choices
-from worldnets.settings import by_size
-from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor
-from worldnets.states import select
 from worldnets.training.recipe import AgentRecipe, Recipe
 
 
 class LatentState(NamedTuple):
-    """The latent, followed by any task's embedding and action mask. There is no memory."""
+    """The latent, followed by any task's embedding, conditions and action mask."""
 
     features: Tensor
 
 
-class TDMPC2Model(Model, Binned):
+class TDMPC2Model(Family, Binned):
     """The next latent and the reward follow from a latent and an action alone.
 
     >>> from worldnets.spaces import Vector
@@ -41,27 +43,33 @@ class TDMPC2Model(Model, Binned):
     """
 
     _config_class = Config
-    _unused_in_acting = "dynamics", "reward", "termination"
+    _training_settings = "slow_rate", "tiny"
+    _unused_in_acting = "dynamics", "reward", "termination", "objectives"
 
     def __init__(
-        self, obs_space: object, action_space: object, config: Config | None = None
+        self,
+        obs_space: object,
+        action_space: object,
+        config: Config | None = None,
+        **parts: Unpack[Parts],
     ) -> None:
+        super().__init__(obs_space, action_space, **parts)
         self.config = config = Config() if config is None else config
-        super().__init__(obs_space, action_space, config.latent_dim)
         self.tasks = (
             None if config.task is None else Tasks(self.obs_space, self.action_space, config)
         )
         self.input_dim = config.latent_dim + (0 if self.tasks is None else config.task_dim)
-        self.feature_dim = self.input_dim + (0 if self.tasks is None else self.action_dim)
-        self.encoder = Encoder(self.obs_space, config)
-        joint = self.input_dim + self.action_dim
+        self.input_dim += self._condition_dim
+        self.encoder = Encoder(self.predicted, config, self._predicted_encoders)
+        joint = self.input_dim + self.code_dim
         self.dynamics = to_latent(joint, [config.width] * 2, config.latent_dim)
         self.reward = head(joint, config.width, config.bins) if config.reward else None
         self.sigreg = None if config.reward else SIGReg()
         self.termination = head(self.input_dim, config.width, 1) if config.termination else None
-        self.loss_weights = {"consistency": 20.0}
-        self.loss_weights |= {"reward": 0.1} if config.reward else {"sigreg": config.sigreg_weight}
-        self.loss_weights |= {"termination": 1.0} if config.termination else {}
+        weights = {"consistency": 20.0}
+        weights |= {"reward": 0.1} if config.reward else {"sigreg": config.sigreg_weight}
+        weights |= {"termination": 1.0} if config.termination else {}
+        self._finish(self.input_dim + (0 if self.tasks is None else self.action_dim), weights)
         by_length = min(max(1 - 5 / config.episode_length, 0.95), 0.995)
         self.discount = by_length if config.discount is None else config.discount
         self._initialize()
@@ -76,30 +84,41 @@ class TDMPC2Model(Model, Binned):
         reward: bool = True,
         continuation: bool | None = None,
         episode_length: int = 500,
-        overrides: Any = None,
         **changes: Any,
     ) -> Self:
         """From a size and changes to its `Config`. `continuation` is its `termination`."""
         changes |= {} if continuation is None else {"termination": continuation}
+        parts = take_parts(changes)
         row = by_size(SIZES, f"{size}m" if str(size).isdigit() else size)
         config = Config(**row | changes, reward=reward, episode_length=episode_length)
-        return cls(Schema(obs_space, overrides=overrides), action_space, config)
+        return cls(obs_space, action_space, config, **parts)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._initialize()
 
     def _initialize(self) -> None:
-        for part in self.children():
-            initialize(part, zero_last=part is self.reward)
+        for part in self.encoder.join, self.dynamics, self.reward, self.termination:
+            if part is not None:
+                initialize(part, zero_last=part is self.reward)
 
     def encode(self, obs: object, **draw: Unpack[Draw]) -> Tensor:
         """Raw `(*B, ...)` to features `(*B, F)`. Drawing shifts the images at random."""
-        leaves, _ = self.obs_space.tensors(obs, self.placement[0])
-        if self.tasks is None:
-            return self.encoder(leaves, (), **draw)
-        embedding, mask = self.tasks(leaves)
-        return torch.cat((self.encoder(leaves, (embedding,), **draw), embedding, mask), -1)
+        obs = self.obs_space.tensors(obs, self.placement[0])
+        return self._encode(
+            obs.leaves, None if self.steering is None else self.steering.embed(obs), draw
+        )
+
+    def _encode(self, obs: dict[str, Tensor], condition: Tensor | None, draw: Draw) -> Tensor:
+        """The conditions join the features, for the policy and the Q heads to read."""
+        task = () if self.tasks is None else self.tasks(obs)
+        latent = self.encoder(obs, task[:1], **draw)
+        held = *task[:1], *(() if condition is None else [condition]), *task[1:]
+        return torch.cat((latent, *held), -1) if held else latent
+
+    def _encode_steps(self, steps: Steps, draw: Draw) -> Tensor:
+        width = self._condition_dim
+        return self._encode(steps.obs, steps.codes[..., -width:] if width else None, draw)
 
     def split(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """What the networks read of `features`, and the task's action mask."""
@@ -110,7 +129,9 @@ class TDMPC2Model(Model, Binned):
     def joint(self, features: Tensor, codes: Tensor) -> Tensor:
         """What the dynamics, the reward head and Q read."""
         read, mask = self.split(features)
-        return torch.cat((read, codes.to(read.dtype) if mask is None else codes * mask), -1)
+        if mask is not None:
+            codes = codes * F.pad(mask, (0, codes.shape[-1] - self.action_dim), value=1)
+        return torch.cat((read, codes.to(read.dtype)), -1)
 
     def unroll(self, features: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         """For `codes` `(*B, H, A)`: each step's `joint` input, and the features after it."""
@@ -118,39 +139,25 @@ class TDMPC2Model(Model, Binned):
         for code in codes.unbind(-2):
             joints.append(self.joint(features, code))
             features = self.dynamics(joints[-1]).to(features.dtype)
-            features = features if self.tasks is None else torch.cat((features, task), -1)
+            features = torch.cat((features, task), -1) if task.shape[-1] else features
             results.append(features)
         return torch.stack(joints, -2), torch.stack(results, -2)
 
-    def initial(self, *lead: int) -> LatentState:
+    def _initial(self, *lead: int) -> LatentState:
         device, dtype = self.placement
         return LatentState(torch.zeros(*lead, self.feature_dim, device=device, dtype=dtype))
 
-    def observe(
-        self,
-        obs: object,
-        prev_action: object,
-        is_first: object,
-        state: Any = None,
-        **draw: Unpack[Draw],
+    def _observe(self, steps: Steps, state: LatentState | None, draw: Draw) -> Trajectory:
+        features = self._encode_steps(steps, draw)
+        return Trajectory(features, LatentState(features[:, -1]))
+
+    def _search(self, state: LatentState, codes: Tensor, heads: bool, draw: Draw) -> Trajectory:
+        return self._imagine(expand(state, 1, codes.shape[1]), codes, draw, heads)
+
+    def _imagine(
+        self, state: LatentState, codes: Tensor, draw: Draw, heads: bool = True
     ) -> Trajectory:
-        (obs, _, _), _ = self.read_steps(obs, prev_action, is_first)
-        features = self.encode(obs, **draw)
-        return Trajectory(features, LatentState(features[..., -1, :]))
-
-    def imagine(self, state: LatentState, actions: object, **draw: Unpack[Draw]) -> Trajectory:
-        return self._imagine(state.features, self.read_plan(state, actions), True)
-
-    def imagine_plans(
-        self, state: LatentState, plans: object, *, heads: bool = True, **draw: Unpack[Draw]
-    ) -> Trajectory:
-        codes = self.encode_actions(plans)
-        return self._imagine(
-            state.features[..., None, :].expand(*codes.shape[:-2], -1), codes, heads
-        )
-
-    def _imagine(self, start: Tensor, codes: Tensor, heads: bool) -> Trajectory:
-        joints, features = self.unroll(start, codes)
+        joints, features = self.unroll(state.features, codes)
         reward = alive = None
         if heads and self.reward is not None:
             reward = self.scalar(self.reward(joints)).mean
@@ -158,33 +165,22 @@ class TDMPC2Model(Model, Binned):
             alive = 1 - self._ending(features).mean
         return Trajectory(features, LatentState(features[..., -1, :]), reward, alive)
 
-    def forward(
-        self, batch: Batch, *, sample: bool = True, generator: torch.Generator | None = None
-    ) -> Output:
-        """The losses `(B, T - 1)` of one rollout from each window's first observation.
+    def _losses(self, steps: Steps, batch: Batch, state: LatentState | None, draw: Draw) -> Losses:
+        """The losses `(N, T - 1)` of one rollout from each window's first observation.
 
         For the agent, the output also has that rollout's `joints` and `predicted` features, and
         the `weights` rho ** t of its steps.
         """
-        draw: Draw = {"sample": sample, "generator": generator}
-        heads = {"reward": self.reward, "is_terminal": self.termination}
-        batch = self.read(batch, *(name for name, each in heads.items() if each is not None))
+        require_transitions(first := steps.first)
         self._check_targets(batch)
-        obs, first = batch["obs"], batch["is_first"]
-        if first.dim() != 2 or first.shape[1] < 2:
-            raise ValueError(
-                f"TD-MPC2 learns from windows (B, T) of T >= 2, got {tuple(first.shape)}."
-            )
-        start = self.encode(select(obs, slice(None), 0), **draw)
+        start = self._encode_steps(at_time(steps, 0), draw)
         with torch.no_grad():
-            encoded = self.encode(select(obs, slice(None), slice(1, None)), **draw)
-        joints, predicted = self.unroll(
-            start, self.encode_actions(batch["prev_action"], first)[:, 1:]
-        )
+            encoded = self._encode_steps(at_time(steps, slice(1, None)), draw)
+        joints, predicted = self.unroll(start, steps.codes[:, 1:])
 
         valid = first[:, 1:].cumsum(1) == 0  # the rollout means nothing in a later episode
-        steps = torch.arange(valid.shape[1], device=valid.device, dtype=upcast(start).dtype)
-        weights = valid * self.config.rho**steps
+        depth = torch.arange(valid.shape[1], device=valid.device, dtype=upcast(start).dtype)
+        weights = valid * self.config.rho**depth
         targets = encoded
         if "obs_missing" in batch:
             targets = torch.where(
@@ -206,12 +202,13 @@ class TDMPC2Model(Model, Binned):
 
         features = torch.cat((start[:, None], targets), 1)
         details = {"joints": joints, "predicted": predicted, "weights": weights}
-        return Output(
-            self.total(losses), losses, {}, LatentState(features[:, -1]), features, details
-        )
+        if hasattr(self, "objectives"):
+            details["learnt"] = torch.cat((start[:, None], predicted), 1)
+        return Losses(losses, {}, LatentState(features[:, -1]), features, details)
 
-    if TYPE_CHECKING:
-        __call__ = forward
+    @property
+    def _scalars(self) -> list[str]:
+        return super()._scalars + ["is_terminal"] * (self.termination is not None)
 
     def latent(self, features: Tensor) -> Tensor:
         return features[..., : self.config.latent_dim]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from worldnets.layers.base import Composite, placement
+from worldnets.layers.base import Composite, by_key, placement
 from worldnets.layers.cnn import CNN
 from worldnets.layers.linear import EnsembleLinear
 from worldnets.layers.mlp import MLP
@@ -14,6 +14,7 @@ from worldnets.layers.shift import random_shift
 from worldnets.models.tdmpc2.config import Config
 from worldnets.observations import keys
 from worldnets.observations.images import as_pictures
+from worldnets.observations.own import encode_with, output_width
 from worldnets.spaces import Image, Schema
 
 _SIDE, _SMALLEST_SIDE = 64, 25
@@ -46,25 +47,30 @@ class Encoder(Composite):
     joins all keys. As in the authors' code, a lone image whose CNN gives `latent_dim` has none.
     """
 
-    def __init__(self, space: Schema, config: Config) -> None:
+    own: nn.ModuleList
+
+    def __init__(self, space: Schema, config: Config, own: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.space, self.cnns = space, nn.ModuleList()
+        self.space, cnns = space, {}
         self.images, self.vectors = {}, {}
         width = config.task_dim if config.task is not None else 0
         for key, spec in space.leaves.items():
-            if isinstance(spec, Image) and max(spec.size) >= _SMALLEST_SIDE:
+            if key in own:
+                width += output_width(own[key], key)
+            elif isinstance(spec, Image) and max(spec.size) >= _SMALLEST_SIDE:
                 self.images[key], width = spec, width + 16 * config.channels
-                self.cnns.append(
-                    CNN(
-                        spec.channels,
-                        [config.channels] * 4,
-                        kernel_size=[7, 5, 3, 3],
-                        stride=[2, 2, 2, 1],
-                        activation=[nn.ReLU] * 3 + [None],
-                    )
+                cnns[key] = CNN(
+                    spec.channels,
+                    [config.channels] * 4,
+                    kernel_size=[7, 5, 3, 3],
+                    stride=[2, 2, 2, 1],
+                    activation=[nn.ReLU] * 3 + [None],
                 )
             elif key != config.task:
                 self.vectors[key], width = spec, width + keys.flat_width(spec)
+        self.cnns = by_key(cnns)
+        if own:
+            self.own = by_key(own)
         hidden = [config.encoder_width] * config.encoder_layers
         is_bare = len(self.images) == len(space.leaves) == 1 and width == config.latent_dim
         self.join = SimNorm() if is_bare else to_latent(width, hidden, config.latent_dim)
@@ -85,4 +91,7 @@ class Encoder(Composite):
             pictures = as_pictures(spec, leaves[key], dtype, _SIDE) - 0.5
             pictures = random_shift(pictures, 3, generator) if sample else pictures
             parts.append(cnn(pictures).flatten(-3))
+        if hasattr(self, "own"):
+            pairs = zip(vars(self.own)["keys"], self.own, strict=True)
+            parts += [encode_with(module, self.space, key, leaves[key]) for key, module in pairs]
         return self.join(torch.cat((*parts, *task), -1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldnets._files import PathLike, user_path
+from worldnets._base.files import PathLike, user_path
 from worldnets.io.weights import assign_weights, read_tensors
 from worldnets.models.tdmpc2.agent import TDMPC2
 from worldnets.models.tdmpc2.config import Config

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldnets._tensors import noise_like
+from worldnets._base.tensors import noise_like
 from worldnets.distributions.draws import draw_one_hot
 from worldnets.distributions.gaussian import HALF_LOG_2PI
 from worldnets.functional import upcast

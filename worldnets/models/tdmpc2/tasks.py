@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from worldnets._tensors import constant
+from worldnets._base.tensors import constant
 from worldnets.models.tdmpc2.config import Config
 from worldnets.observations import keys
 from worldnets.observations.actions import action_width

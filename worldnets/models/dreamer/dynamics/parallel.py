@@ -6,24 +6,21 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from worldnets._private import has_hooks
+from worldnets._base.private import has_hooks
+from worldnets._base.states import stack
+from worldnets.core.model import Draw
 from worldnets.layers.attention import Attention
-from worldnets.layers.base import Carry, Composite, as_size, placement, required
+from worldnets.layers.base import Carry, Composite, as_size, required
 from worldnets.layers.branches import Branches
 from worldnets.layers.linear_recurrent import MinGRU, StateSpaceLayer
 from worldnets.layers.mlp import DreamerMLP, Style
 from worldnets.layers.norm import RMSNorm
 from worldnets.layers.reach import TrainedLength
 from worldnets.layers.transformer import TransformerBlock
-from worldnets.model import Draw
-from worldnets.models.dreamer.dynamics.entry import Whole
 from worldnets.models.dreamer.dynamics.latents import Latent
-from worldnets.models.dreamer.dynamics.protocol import State
 from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
-from worldnets.models.dreamer.dynamics.rssm import like
+from worldnets.models.dreamer.dynamics.rssm import Whole, like
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
-from worldnets.observations.actions import encode_leaves
-from worldnets.states import fold, stack, unfold
 
 _LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
@@ -143,15 +140,13 @@ class ParallelDynamics(RecurrentDynamics):
                 "posterior_reads_deter=False."
             )
 
-    def search(self, state: State, plans: object, **draw: Unpack[Draw]) -> RSSMState | None:
-        """`imagine` for `plans` `(*B, N, H, ...)` that share their past, where the core can."""
-        (start, lead), (device, dtype) = self._rows(state), placement(self)
+    def _search(self, state: object, codes: Tensor, draw: Draw) -> RSSMState | None:
+        """The states after `codes` `(N, candidates, H, A)`, if the core lets them share a past."""
+        start, dtype = self._whole(state), codes.dtype
         if not self.fast or type(self.core) is not SequenceCore or start.stoch.dtype != dtype:
             return None
-        if (advance := self.core.branches(self._whole(start).carry)) is None:
+        if (advance := self.core.branches(start.carry)) is None:
             return None
-        leaves, _ = self.action_space.tensors(plans, device)
-        codes = fold(encode_leaves(self.action_space, leaves, dtype, self.clip), lead)
         rows, candidates, horizon = codes.shape[:3]
         noise = self._noise(horizon, rows * candidates, **draw)
         stoch, states = start.stoch[:, None].expand(-1, candidates, -1), []
@@ -160,7 +155,7 @@ class ParallelDynamics(RecurrentDynamics):
             draws = None if noise is None else noise[t].unflatten(0, (rows, candidates))
             stoch = self.latent.draw(self.latent.prior(deter), draws).to(dtype)
             states.append(RSSMState(deter, stoch))
-        return unfold(stack(states, 2), lead)
+        return stack(states, 2)
 
     def _advance(self, state: Whole, action: Tensor) -> CarriedState:
         before = self._whole(state).carry

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from worldnets.model import Draw
+from worldnets.core.model import Draw
 from worldnets.spaces.values import Device
 
 Index = int | slice | Tensor | list[int] | None

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from worldnets._private import pytree
+from worldnets._base.private import pytree
+from worldnets._base.states import fold, stack, unfold
 from worldnets.layers.base import Carry, Composite, placement, required
-from worldnets.models.dreamer.dynamics.entry import Whole
 from worldnets.models.dreamer.dynamics.protocol import State
-from worldnets.models.dreamer.dynamics.rssm import RSSM, like, restart
+from worldnets.models.dreamer.dynamics.rssm import RSSM, Whole, like, restart
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
-from worldnets.states import fold, stack, unfold
 
 
 class RecurrentDynamics(RSSM):
@@ -46,10 +45,10 @@ class RecurrentDynamics(RSSM):
 
         The other arguments are those that `filter` was given. The core runs over them once more.
         """
-        (actions, _, resets), full = self._inputs(states.deter, prev_action, is_first)
-        lead, seen = full[:-1], RSSMState(states.deter, states.stoch).detach()
+        actions, resets = self._read(states.deter, prev_action, is_first)
+        lead, seen = tuple(resets.shape[:-1]), RSSMState(states.deter, states.stoch).detach()
         start = self._whole(self._start(state, lead))
-        carries = self._carries(start, *fold((seen, actions, resets), lead))
+        carries = self._carries(start, *fold((seen, actions, resets[..., None]), lead))
         return CarriedState(*seen, unfold(carries, lead))
 
     def _carries(

@@ -1,22 +1,37 @@
-"""The recurrent state-space model: its step, its two loops over time, and its KL."""
+"""The recurrent state-space model: its step, and its two loops over time."""
 
-from collections.abc import Callable
-from typing import Literal
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from worldnets._twins import has_twin
-from worldnets.layers.base import placement
-from worldnets.models.dreamer.dynamics.entry import Actions, CheckedDynamics, Whole
+from worldnets._base.states import Lead, add_time_axis, fold, map_tensors, stack, unfold
+from worldnets._base.twins import has_twin
+from worldnets.core.model import Draw
+from worldnets.distributions.policy import imagining
+from worldnets.functional import at_least_float32
+from worldnets.layers.base import FastModule, as_size, check_width, placement
+from worldnets.layers.reach import TrainedLength
 from worldnets.models.dreamer.dynamics.latents import Latent
-from worldnets.models.dreamer.dynamics.protocol import LatentDistribution
-from worldnets.models.dreamer.dynamics.state import RSSMState
-from worldnets.states import map_tensors, stack
-from worldnets.training.joined import joined
+from worldnets.models.dreamer.dynamics.protocol import Filtered, LatentDistribution, State
+from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
+from worldnets.observations.actions import Clip, action_schema, action_width, encode_leaves
+from worldnets.spaces.values import as_tensor, common_lead
+
+Whole = RSSMState | CarriedState
+Actions = Tensor | Callable[[Whole], Tensor]  # codes (N, H, A), or what chooses each (N, A)
 
 
-class RSSM(CheckedDynamics):
+class Coded(NamedTuple):
+    """In place of raw actions: codes that a model has made already."""
+
+    codes: Tensor
+
+
+class RSSM(FastModule):
     """The recurrent state-space model of every Dreamer (Hafner et al. 2019 to 2025).
 
         deter = core(deter, stoch, action)
@@ -46,7 +61,23 @@ class RSSM(CheckedDynamics):
         clip_actions: bool = True,
         clip_unbounded: bool = False,
     ) -> None:
-        super().__init__(core, latent, action_space, clip_actions, clip_unbounded)
+        super().__init__()
+        if not isinstance(latent, Latent):
+            raise TypeError(
+                f"`latent` must subclass wn.dynamics.Latent, got {type(latent).__name__}."
+            )
+        self.action_space = action_schema(action_space)
+        self.clip: Clip = "none" if not clip_actions else "all" if clip_unbounded else "bounded"
+        self.deter_dim, self.stoch_dim = latent.deter_dim, latent.stoch_dim
+        self.action_dim = action_width(self.action_space)
+        self.feature_dim = self.deter_dim + self.stoch_dim
+        for name in ("deter_dim", "stoch_dim", "action_dim"):
+            if getattr(core, name, getattr(self, name)) != getattr(self, name):
+                raise ValueError(
+                    f"The core has {name}={getattr(core, name)}, but the latent and the action "
+                    f"space need {getattr(self, name)}. Build them with the same widths."
+                )
+        self.core, self.latent = core, latent
         self.initial_deter = nn.Parameter(torch.zeros(self.deter_dim)) if learn_initial else None
 
     def reset_parameters(self) -> None:
@@ -64,8 +95,8 @@ class RSSM(CheckedDynamics):
         stoch = self.latent.draw(self.latent.prior(deter), None).detach().to(dtype)
         return RSSMState(*(x[0].repeat(*lead, 1) for x in (deter, stoch)))
 
-    # From here on, inputs are checked. States are (N, ...), sequences (N, T, ...) with T >= 1, and
-    # noise is (T, N, ...), or None for the mode.
+    # The maths. States are (N, ...), sequences (N, T, ...) with T >= 1, and noise is (T, N, ...),
+    # or None for the mode.
 
     def _advance(self, state: Whole, action: Tensor) -> Whole:
         """The state with its next deter."""
@@ -116,28 +147,183 @@ class RSSM(CheckedDynamics):
             states.append(RSSMState(state.deter, state.stoch))
         return stack(states, 1), state
 
+    def _noise(
+        self, steps: int, rows: int, sample: bool = True, generator: torch.Generator | None = None
+    ) -> Tensor | None:
+        """All draws of a sequence are made at once, so that every path consumes the same ones."""
+        if not sample:
+            return None
+        device, dtype = placement(self)
+        # Compilers cannot trace `generator=None` with dynamic shapes.
+        source: Any = {} if generator is None else {"generator": generator}
+        return self.latent.noise(
+            (steps, rows), device=device, dtype=at_least_float32(dtype), **source
+        )
 
-def kl_losses(
-    distribution: Callable[[Tensor], LatentDistribution],
-    prior: Tensor,
-    posterior: Tensor,
-    free_nats: float,
-    over: Literal["step", "mean"],
-    seen: Tensor,
-) -> tuple[dict[str, Tensor], Tensor]:
-    """KL(posterior, prior) as one floored loss for each side, and as it is. All are `(B, T)`.
+    def _infer(
+        self, start: Whole, codes: Tensor, embeds: Tensor, resets: Tensor, noise: Tensor | None
+    ) -> tuple[RSSMState, Whole, Tensor]:
+        """`_observe` in the weights' dtype, for a state in any, and for any number of steps."""
+        if not embeds.shape[1]:
+            posterior = embeds.new_zeros(len(embeds), 0, *self.latent.param_shape)
+            return RSSMState(start.deter, start.stoch).expand(0), start, posterior
+        inputs = self.initial(1), codes, embeds.to(codes.dtype), resets[..., None], noise
+        states, last, posterior = self._observe(_cast(start, codes.dtype), *inputs)
+        return _cast(states, start.deter.dtype), _cast(last, start.deter.dtype), posterior
 
-    The mean is over the steps whose observation was `seen`, on all ranks.
-    """
-    trains_prior = distribution(posterior.detach()).kl(distribution(prior))
-    trains_posterior = distribution(posterior).kl(distribution(prior.detach()))
-    kl = level = trains_prior.detach()
-    if over == "mean":
-        total, count = joined(torch.stack((kl.where(seen, 0).sum(), seen.sum()))[None]).sum(0)
-        level = total / count
-    is_free = level < free_nats
-    losses = {"dynamics": trains_prior, "representation": trains_posterior}
-    return {name: torch.where(is_free, free_nats, loss) for name, loss in losses.items()}, kl
+    def _predict(
+        self, state: object, actions: Actions, horizon: int, draw: Draw
+    ) -> tuple[RSSMState, Whole]:
+        """Likewise for `_imagine`."""
+        start, _ = self._rows(state)
+        if not horizon:
+            return RSSMState(start.deter, start.stoch).expand(0), start
+        own = start.deter.dtype
+        source = actions if isinstance(actions, Tensor) else lambda x: actions(_cast(x, own))
+        noise = self._noise(horizon, start.deter.shape[0], **draw)
+        with imagining():
+            states, last = self._imagine(_cast(start, placement(self)[1]), source, horizon, noise)
+        return _cast(states, own), _cast(last, own)
+
+    # The `Dynamics` protocol: raw actions, and any leading dimensions.
+
+    def forward(
+        self,
+        embed: Tensor,
+        prev_action: object,
+        is_first: object,
+        state: State | None = None,
+        *,
+        sample: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Filtered:
+        """Infer states from `embed` `(*B, T, E)`, going on from `state` `(*B)` if there is one."""
+        check_width(self, embed, self.latent.embed_dim, "embed")
+        codes, resets = self._read(embed, prev_action, is_first)
+        if not resets.dim():
+            raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
+        lead, length = tuple(resets.shape[:-1]), resets.shape[-1]
+        noise = self._noise(length, math.prod(lead), sample, generator)
+        inputs = self._start(state, lead), *fold((codes, embed, resets), lead), noise
+        states, last, posterior = unfold(self._infer(*inputs), lead)
+        if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
+            states = states._replace(deter=trained.note(states.deter, length, self.core))
+        return Filtered(states, last, self.latent.prior(states.deter.to(codes.dtype)), posterior)
+
+    def filter(self, *inputs: Any, **keywords: Any) -> Filtered:
+        """Call the module."""
+        return self(*inputs, **keywords)
+
+    def step(
+        self,
+        embed: Tensor,
+        prev_action: object,
+        is_first: object,
+        state: State | None = None,
+        **draw: Unpack[Draw],
+    ) -> Whole:
+        """Filter one step: no input has a time axis, and only the new state is returned."""
+        check_width(self, embed, self.latent.embed_dim, "embed")
+        (codes, resets), lead = self._read(embed, prev_action, is_first), tuple(embed.shape[:-1])
+        inputs = add_time_axis(fold((codes, embed, resets), lead))
+        noise = self._noise(1, math.prod(lead), **draw)
+        return unfold(self._infer(self._start(state, lead), *inputs, noise)[1], lead)
+
+    def imagine(self, state: State, actions: object, **draw: Unpack[Draw]) -> RSSMState:
+        """From `state` `(*B, ...)` and `actions` `(*B, H, ...)`, predict the state after each."""
+        (start, lead), codes = self._rows(state), self._codes(actions)
+        if codes.dim() < 2 or codes.shape[:-2] != lead:
+            raise ValueError(
+                f"`actions` must have the leading dimensions of the state, {lead}, and then a "
+                f"time axis; got {tuple(codes.shape[:-1])}. Start from `out.last`."
+            )
+        return unfold(self._predict(start, fold(codes, lead), codes.shape[-2], draw)[0], lead)
+
+    def rollout(
+        self,
+        state: State,
+        policy: Callable[[Whole], object],
+        horizon: int = 15,
+        **draw: Unpack[Draw],
+    ) -> tuple[RSSMState, Any]:
+        """Imagine from `state` `(*B, ...)` with the raw actions that `policy(state)` chooses.
+
+        The policy gets the state with its graph; Dreamer's policies detach it. The states and
+        the actions are `(*B, horizon, ...)`, and state h is the result of action h.
+        """
+        (start, lead), space, chosen = self._rows(state), self.action_space, []
+
+        def choose(rows: Whole) -> Tensor:
+            action = space.tensors(policy(unfold(rows, lead)), start.deter.device)
+            common_lead({"the state": lead, "The policy's action": action.lead})
+            chosen.append(space.unflatten(action.leaves))
+            return fold(self._codes(action), lead)
+
+        states, _ = self._predict(start, choose, as_size(horizon, "horizon", 0), draw)
+        none = space.example(*lead, 0, device=start.deter.device)
+        return unfold(states, lead), stack(chosen, len(lead)) if chosen else none
+
+    def starts(
+        self, states: State, prev_action: object, is_first: object, state: State | None = None
+    ) -> State:
+        """Where imagination may start: at every one of `states`."""
+        return states.detach()
+
+    def distribution(self, params: Tensor) -> LatentDistribution:
+        """The distribution of a prior's or a posterior's parameters."""
+        return self.latent.distribution(params)
+
+    def store(self, state: State) -> dict[str, Tensor]:
+        """What a replay keeps of a state, by name."""
+        return {"deter": state.deter, "stoch": state.stoch}
+
+    def restore(self, stored: Mapping[str, Tensor]) -> Whole:
+        """The state that `store` kept, on the model's device and in its dtype."""
+        return RSSMState(stored["deter"], stored["stoch"]).to(*placement(self))
+
+    def _codes(self, actions: object, reset: Tensor | None = None) -> Tensor:
+        device, dtype = placement(self)
+        leaves, lead = self.action_space.tensors(actions, device)
+        common_lead(
+            {"is_first": lead if reset is None else tuple(reset.shape), "prev_action": lead}
+        )
+        return encode_leaves(self.action_space, leaves, dtype, self.clip, reset)
+
+    def _read(self, embed: Tensor, prev_action: object, is_first: Any) -> tuple[Tensor, Tensor]:
+        """The actions' codes, and the resets."""
+        if isinstance(prev_action, Coded):
+            return prev_action.codes, is_first
+        reset = as_tensor(is_first, embed.device, "is_first").bool()
+        common_lead({"the observation": tuple(embed.shape[:-1]), "is_first": tuple(reset.shape)})
+        return self._codes(prev_action, reset), reset
+
+    def _whole(self, state: object) -> Whole:
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError(
+                f"`state` must be an RSSMState(deter, stoch), got {type(state).__name__}."
+            )
+        return RSSMState(*state)
+
+    def _rows(self, given: object) -> tuple[Whole, Lead]:
+        """A checked state as `(N, ...)`, and the leading dimensions that it had."""
+        state = self._whole(given)
+        check_width(self, state.deter, self.deter_dim, "state.deter")
+        check_width(self, state.stoch, self.stoch_dim, "state.stoch")
+        lead = tuple(state.deter.shape[:-1])
+        common_lead({"state.deter": lead, "state.stoch": tuple(state.stoch.shape[:-1])})
+        return fold(state, lead), lead
+
+    def _start(self, state: State | None, lead: Lead) -> Whole:
+        """The state `(N, ...)` before a sequence."""
+        if state is None:
+            return self.initial(math.prod(lead))
+        start, found = self._rows(state)
+        common_lead({"the batch": lead, "`state`": found})
+        return start
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        embed = self._zeros((1, self.latent.embed_dim))
+        return embed, self.action_space.example(1, 1, device=embed.device), embed[..., 0].bool()
 
 
 def restart(state: Whole, initial: Whole, reset: Tensor) -> Whole:
@@ -162,3 +348,8 @@ def like(before: Tensor, result: Tensor, part: str) -> Tensor:
 
 def _at(noise: Tensor | None, t: int) -> Tensor | None:
     return None if noise is None else noise[t]
+
+
+def _cast(state: Any, dtype: torch.dtype) -> Any:
+    """A carry keeps the dtypes that its core chose."""
+    return state._replace(deter=state.deter.to(dtype), stoch=state.stoch.to(dtype))

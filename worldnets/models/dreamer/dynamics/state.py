@@ -5,14 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worldnets._base.states import expand, map_tensors, moved, select
 from worldnets.layers.base import Carry
 from worldnets.models.dreamer.dynamics.protocol import Index
 from worldnets.spaces.values import Device
-from worldnets.states import expand, map_tensors, select
-
-
-def _move(x: Tensor, device: Device, dtype: torch.dtype | None) -> Tensor:
-    return x.to(device, dtype if x.is_floating_point() else None)
 
 
 class RSSMState(NamedTuple):
@@ -33,7 +29,7 @@ class RSSMState(NamedTuple):
         return expand(self, self.deter.dim() - 1, count)
 
     def to(self, device: Device = None, dtype: torch.dtype | None = None) -> "RSSMState":
-        return map_tensors(lambda x: _move(x, device, dtype), self)
+        return moved(self, device, dtype)
 
     def detach(self) -> "RSSMState":
         return map_tensors(lambda x: x.detach(), self)
@@ -58,7 +54,7 @@ class CarriedState(NamedTuple):
         return expand(self, self.deter.dim() - 1, count)
 
     def to(self, device: Device = None, dtype: torch.dtype | None = None) -> "CarriedState":
-        return map_tensors(lambda x: _move(x, device, dtype), self)
+        return moved(self, device, dtype)
 
     def detach(self) -> "CarriedState":
         return map_tensors(lambda x: x.detach(), self)

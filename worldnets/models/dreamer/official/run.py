@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from worldnets._files import PathLike, user_path
+from worldnets._base.files import PathLike, user_path
 from worldnets.agents import Actor, Critic
 from worldnets.models.dreamer.model import WorldModel
 from worldnets.models.dreamer.official import files, options, spaces, weights

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
+from worldnets._base.settings import Settings
 from worldnets.init import Scheme
 from worldnets.layers.mlp import Activation, Norm
 from worldnets.observations.geometry import ImageNet
-from worldnets.settings import Settings
 
 Core = Literal["block_gru", "layer_norm_gru", "gru", "transformer", "state_space", "min_gru"]
 ObjectiveKind = Literal["reconstruction", "redundancy", "infonce"]

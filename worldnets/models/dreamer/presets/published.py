@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, cast
 
+from worldnets._base.settings import by_size
 from worldnets.models.dreamer.presets.config import Config
-from worldnets.settings import by_size
 
 # What every preset changes at the size "tiny". Small tasks need a precise state more than a
 # robust one: hence the low floor under the KL, and the weight on vectors.

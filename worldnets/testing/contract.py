@@ -1,4 +1,4 @@
-"""What every `wn.Model` promises, as checks that you can run on a model of your own."""
+"""The checks."""
 
 import copy
 import importlib.util
@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worldnets._private import pytree
+from worldnets._base.private import pytree
+from worldnets._base.states import features_of, lead_of, select, stack, unfold
 from worldnets.agents import Actor, Dreamer
 from worldnets.agents.agent import agent_class
-from worldnets.inspection import summary
+from worldnets.core.model import Model
 from worldnets.io import export_step, load, save
 from worldnets.layers.base import evaluating, keeping_random_state
-from worldnets.model import Model
+from worldnets.layers.inspection import summary
 from worldnets.observations.actions import action_width, decode_actions
 from worldnets.planning import CEM, MPPI
 from worldnets.spaces import Discrete, Image, Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Spec
 from worldnets.spaces.values import torch_dtype
-from worldnets.states import features_of, lead_of, select, stack, unfold
 
 Check = Callable[[Model], None]
 CHECKS: dict[str, Check] = {}

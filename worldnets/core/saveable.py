@@ -9,9 +9,9 @@ import numpy as np
 from torch import nn
 from typing_extensions import Self
 
-from worldnets._containers import plain
+from worldnets._base.containers import plain
+from worldnets._base.settings import Settings
 from worldnets.layers.base import Composite
-from worldnets.settings import Settings
 from worldnets.spaces import Schema
 
 Description = dict[str, Any]
@@ -36,6 +36,7 @@ class Saveable(Composite):
         tuple[str, ...]
     ] = ()  # attributes and keywords that are saveable themselves
     _editable: ClassVar[tuple[str, ...]] = ()  # keywords that are attributes, and may be annealed
+    _training_settings: ClassVar[tuple[str, ...]] = ()  # which `load(into=)` lets differ
     arguments: dict[str, Any]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
@@ -83,7 +84,7 @@ class Saveable(Composite):
         return description
 
     def adopt(self, description: Description) -> None:
-        """After `load(path, into=self)`: take the file's settings that go with its weights."""
+        """After loading: take the file's settings that go with its weights."""
         for name in self._saved_parts:
             if isinstance(part := getattr(self, name), Saveable):
                 part.adopt(description[name])

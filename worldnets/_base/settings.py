@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 import numpy as np
 from typing_extensions import Self, dataclass_transform
 
-from worldnets._containers import plain
+from worldnets._base.containers import plain
 
 Row = TypeVar("Row")
 

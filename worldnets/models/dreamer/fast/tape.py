@@ -11,11 +11,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from worldnets.accel import loop, native
+from worldnets.accel import native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
 from worldnets.accel.kernels import Fused, Join, Multiply
 from worldnets.accel.products import grouped, pack, weight_gradient
-from worldnets.accel.program import ACTION, STATES, Op, Policy, Program
+from worldnets.models.dreamer.fast import loop
+from worldnets.models.dreamer.fast.program import ACTION, STATES, Op, Policy, Program
 
 TILE_ROWS = 256  # at most so many go through a step together, so that it stays in cache
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from worldnets import _tree
-from worldnets._containers import plain
+from worldnets._base import trees
+from worldnets._base.containers import plain
 from worldnets.layers.base import evaluating, example_inputs, keeping_random_state
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def summary(
     feed = model.register_forward_pre_hook(lambda *_: inputs)
     try:
         with evaluating(model), keeping_random_state(model):
-            stand_in = [x for _, x in _tree.leaves(inputs) if isinstance(x, Tensor)] or [
+            stand_in = [x for _, x in trees.leaves(inputs) if isinstance(x, Tensor)] or [
                 torch.zeros(0)
             ]
             table = torchinfo.summary(model, input_data=stand_in, **options)

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable
 
-from worldnets.model import Model
-from worldnets.settings import suggestion
+from worldnets._base.settings import suggestion
+from worldnets.core.model import Model
 
 Builder = Callable[..., Model]
 

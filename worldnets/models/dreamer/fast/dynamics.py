@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from worldnets import _private
-from worldnets.accel import gate, loop, tape
+from worldnets._base import private
+from worldnets.accel import gate
 from worldnets.accel.compiled import Compiled, require_compilable
 from worldnets.accel.gate import MANY_ROWS, Engine, Plan, Unfit
 from worldnets.accel.kernels import Unfused
-from worldnets.accel.program import Policy, Program, Step, assemble
 from worldnets.accel.trace import Node, Symbol, symbol
 from worldnets.functional import at_least_float32
-from worldnets.models.dreamer.dynamics.entry import Actions, Whole
-from worldnets.models.dreamer.dynamics.rssm import RSSM, restart
+from worldnets.models.dreamer.dynamics.rssm import RSSM, Actions, Whole, restart
 from worldnets.models.dreamer.dynamics.state import RSSMState
+from worldnets.models.dreamer.fast import loop, tape
+from worldnets.models.dreamer.fast.program import Policy, Program, Step, assemble
 
 _compiled_step = Compiled(Step.run)
 
@@ -26,7 +26,7 @@ def _engine(rssm: RSSM, state: Whole, steps: int) -> Engine:
     if type(rssm)._advance is not RSSM._advance:
         raise Unfit("only an RSSM's loops have a twin; the MLPs within have their own")
     gate.require_stock(rssm.core, rssm.latent)
-    engine = gate.choose_engine(rssm, state.deter, _private.tensors(rssm), len(state.deter))
+    engine = gate.choose_engine(rssm, state.deter, private.tensors(rssm), len(state.deter))
     if steps < (2 if engine.path != "default" or torch.is_grad_enabled() else 4):
         raise Unfit("so few steps do not repay preparing the weights")
     if engine.path == "compiled":

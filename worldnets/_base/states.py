@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from worldnets._private import pytree
+from worldnets._base.private import pytree
 
 Lead = tuple[int, ...]
 Tree = TypeVar("Tree")
@@ -39,11 +39,15 @@ def lead_of(state: State) -> Lead:
 
 def fold(tree: Tree, lead: Lead) -> Tree:
     """Every tensor from `(*lead, ...)` to `(N, ...)`."""
+    if len(lead) == 1:
+        return tree
     return map_tensors(lambda x: x.reshape((math.prod(lead), *x.shape[len(lead) :])), tree)
 
 
 def unfold(tree: Tree, lead: Lead) -> Tree:
     """The inverse of `fold`."""
+    if len(lead) == 1:
+        return tree
     return map_tensors(lambda x: x.reshape((*lead, *x.shape[1:])), tree)
 
 
@@ -62,3 +66,18 @@ def stack(trees: Sequence[Tree], axis: int) -> Tree:
 def select(tree: Tree, *index: object) -> Tree:
     """`x[index]` of every tensor."""
     return map_tensors(lambda x: x[index], tree)
+
+
+def add_time_axis(tree: Tree) -> Tree:
+    """Every tensor from `(N, ...)` to `(N, 1, ...)`."""
+    return map_tensors(lambda x: x[:, None], tree)
+
+
+def at_time(tree: Tree, time: int | slice) -> Tree:
+    """Every tensor `(N, T, ...)` at one step, or at several."""
+    return map_tensors(lambda x: x[:, time], tree)
+
+
+def moved(tree: Tree, device: torch.device | str | None, dtype: torch.dtype | None) -> Tree:
+    """Every tensor on `device`, and those that are floats in `dtype`."""
+    return map_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else None), tree)

@@ -7,7 +7,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from worldnets import _private
+from worldnets._base import private
 
 Array = Tensor | npt.ArrayLike
 
@@ -53,7 +53,7 @@ def has_own_memory(x: Tensor) -> bool:
 
 def is_on_host(x: Tensor) -> bool:
     """Whether Python can read `x` now, without waiting for a device or breaking a trace."""
-    if torch.compiler.is_compiling() or _private.is_transformed():
+    if torch.compiler.is_compiling() or private.is_transformed():
         return False
     return x.is_cpu and has_own_memory(x)
 
@@ -64,8 +64,8 @@ def violated(condition: Tensor, message: str) -> bool:
         return not condition.numpy()
     if torch.compiler.is_exporting() or condition.is_meta:
         return False
-    if torch.compiler.is_compiling() or not _private.is_transformed():
-        _private.assert_on_device(condition, message)
+    if torch.compiler.is_compiling() or not private.is_transformed():
+        private.assert_on_device(condition, message)
     return False
 
 

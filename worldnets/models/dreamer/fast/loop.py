@@ -9,7 +9,7 @@ from torch import Tensor
 from worldnets.accel.backward import Context
 from worldnets.accel.kernels import Kernel, Multiply
 from worldnets.accel.products import laid_out, multiply, weight_gradient
-from worldnets.accel.program import ACTION, STATES, Op, Policy, Program, Step
+from worldnets.models.dreamer.fast.program import ACTION, STATES, Op, Policy, Program, Step
 
 RunStep = Callable[[Step, Mapping[int, Tensor]], list[Tensor]]
 

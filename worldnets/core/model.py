@@ -1,22 +1,36 @@
 """The one interface of every world model."""
 
-from collections.abc import Callable, Collection, Mapping
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
-from worldnets._private import first_parameter
+from worldnets._base.private import first_parameter
+from worldnets._base.states import (
+    State,
+    add_time_axis,
+    at_time,
+    expand,
+    features_of,
+    fold,
+    lead_of,
+    stack,
+    unfold,
+)
+from worldnets.core.adapting import carry_over, with_statistics
+from worldnets.core.profile import Profile
+from worldnets.core.saveable import Description, Saveable
 from worldnets.distributions.policy import imagining
 from worldnets.functional import upcast
 from worldnets.layers.base import as_size, evaluating, resting
-from worldnets.observations.actions import action_schema, action_width, encode_leaves
-from worldnets.saveable import Description, Saveable
+from worldnets.observations.actions import Clip, action_schema, action_width, encode_leaves
+from worldnets.replay import SequenceReplay
 from worldnets.spaces import Schema
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor, common_lead
-from worldnets.states import Lead, State, expand, features_of, fold, lead_of, select, stack, unfold
 from worldnets.training.recipe import AgentRecipe, Recipe
 
 
@@ -82,11 +96,16 @@ class Model(Saveable, abstract=True):
         discount: Of the returns that agents and critics estimate.
         learnt_discount: The discount that `alive` already includes.
         reconstructs: Whether a decoder shapes the features. If not, they may collapse.
+        conditions: The observation keys that steer it, and that it does not predict.
+        data: The `Profile` of what it learnt from, if it was told. Planners search by it.
     """
 
     discount = 1 - 1 / 333
     learnt_discount = 1.0
     reconstructs = False
+    conditions: tuple[str, ...] = ()
+    data: Profile | None = None
+    fresh_layers: Sequence[str] = ()
     _unused_in_acting: ClassVar[tuple[str, ...]] = ()  # parts that an export leaves out
 
     def __init__(self, obs_space: object, action_space: object, feature_dim: int) -> None:
@@ -136,10 +155,12 @@ class Model(Saveable, abstract=True):
         **draw: Unpack[Draw],
     ) -> State:
         """`observe` for one step, to act on: no input has a time axis. Call it under `no_grad`."""
-        inputs, lead = self.read_steps(obs, prev_action, is_first)
+        observed, actions, first = self._check_steps(obs, prev_action, is_first)
+        lead = tuple(first.shape)
         if state is not None:
             common_lead({"obs": lead, "`state`": lead_of(state)})
-        inputs = select(fold(inputs, lead), slice(None), None)
+        inputs = self.obs_space.unflatten(observed), self.action_space.unflatten(actions), first
+        inputs = add_time_axis(fold(inputs, lead))
         with evaluating(self):  # one observation has no batch statistics
             return unfold(self.observe(*inputs, fold(state, lead), **draw).last, lead)
 
@@ -152,14 +173,13 @@ class Model(Saveable, abstract=True):
     ) -> Trajectory:
         """`imagine` with the raw actions that `policy(state)` chooses, which it returns too."""
         lead, steps = lead_of(state), []
-        # Where nothing learns, imagined states must not move a batch norm's statistics either.
-        with imagining(), evaluating(*[] if torch.is_grad_enabled() else [self]):
+        with imagining(), resting(self):
             for _ in range(as_size(horizon, "horizon")):
                 leaves, found = self.action_space.tensors(policy(state), self.placement[0])
                 common_lead({"the state": lead, "The policy's action": found})
-                action = select(fold(self.action_space.unflatten(leaves), lead), slice(None), None)
+                action = add_time_axis(fold(self.action_space.unflatten(leaves), lead))
                 step = self.imagine(fold(state, lead), action, **draw)
-                steps.append(select(step._replace(last=None, actions=action), slice(None), 0))
+                steps.append(at_time(step._replace(last=None, actions=action), 0))
                 state = unfold(step.last, lead)
         return unfold(stack(steps, 1), lead)._replace(last=state)
 
@@ -177,6 +197,48 @@ class Model(Saveable, abstract=True):
     def make_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
         """The optimiser of the model's `recipe`, with another rate if you give one."""
         return self.recipe.make_optimizer(self, lr)
+
+    def adapt(
+        self, obs_space: object, action_space: object, *, data: SequenceReplay | None = None
+    ) -> Self:
+        """A new model for other spaces, to fine-tune, with a copy of every layer that still fits.
+
+        It prints the layers that start afresh, which are also the result's `fresh_layers`.
+
+        Args:
+            data: The replay that it will train on, as for `create_model`.
+        """
+        space, actions = (
+            with_statistics(Schema(obs_space), self.obs_space),
+            action_schema(action_space),
+        )
+        described = self.describe() | {
+            "obs_space": space.to_json(),
+            "action_space": actions.to_json(),
+        }
+        with torch.device("meta"):
+            stock = self.rebuild(self.describe(), **copy.deepcopy(self._own_parts(self.obs_space)))
+        if own := sorted(self.state_dict().keys() ^ stock.state_dict().keys()):
+            raise ValueError(
+                f"`{own[0]}` belongs to a part of your own, which `adapt` cannot build for other "
+                "spaces. Build the new model yourself, and load the weights that fit."
+            )
+        known = None if self.data is None or actions != self.action_space else self.data
+        if known and any(
+            space.leaves.get(k) != self.obs_space.leaves[k] for k in known.anchor_keys
+        ):
+            known = known._replace(anchor_keys=(), anchor=())
+        parts = copy.deepcopy(self._own_parts(space))
+        if parts and (data is not None or described.get("reads_change")):
+            parts["data"] = known if data is None else data
+        model = self.rebuild(described, **parts).to(*self.placement).train(self.training)
+        model.data = known if data is None else model._profile(data)
+        model.loss_weights |= {
+            k: x for k, x in self.loss_weights.items() if k in model.loss_weights
+        }
+        model.fresh_layers = carry_over(self, model)
+        print(f"Adapted, with these layers new: {', '.join(model.fresh_layers) or 'none'}.")
+        return model
 
     # What a model may replace.
 
@@ -250,7 +312,7 @@ class Model(Saveable, abstract=True):
         """Where an agent's rollouts start: whole `states` `(B, K)` for the batch's last K steps."""
         states: list[State] = [None]
         for t in range(batch["is_first"].shape[1]):
-            row = select((batch["obs"], batch["prev_action"], batch["is_first"]), slice(None), t)
+            row = at_time((batch["obs"], batch["prev_action"], batch["is_first"]), t)
             states.append(self.step(*row, states[-1], **draw))
         stacked = stack(states[1:], 1)
         return Trajectory(features_of(stacked), states[-1], states=stacked)
@@ -275,20 +337,20 @@ class Model(Saveable, abstract=True):
             else (weight.device, weight.dtype)
         )
 
-    def read_steps(
+    @property
+    def _clip(self) -> Clip:
+        return "bounded"
+
+    def _check_steps(
         self, obs: object, prev_action: object, is_first: object
-    ) -> tuple[tuple[Any, Any, Tensor], Lead]:
-        """Those three as checked tensors on the device, and their leading dimensions."""
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+        """Those three as checked tensors on the device, the first two by key."""
         device = self.placement[0]
         observed, lead = self.obs_space.tensors(obs, device)
         actions, action_lead = self.action_space.tensors(prev_action, device)
         first = as_tensor(is_first, device, "is_first").bool()
         common_lead({"obs": lead, "prev_action": action_lead, "is_first": tuple(first.shape)})
-        return (
-            self.obs_space.unflatten(observed),
-            self.action_space.unflatten(actions),
-            first,
-        ), lead
+        return observed, actions, first
 
     def read(self, batch: Batch, *scalars: str) -> Batch:
         """The batch with its steps and these further entries checked, and on the device."""
@@ -301,29 +363,20 @@ class Model(Saveable, abstract=True):
                 "terminations, build the model with reward=False or continuation=False."
             )
         entries: Any = dict(batch.items())
-        steps, lead = self.read_steps(batch["obs"], batch["prev_action"], batch["is_first"])
-        if not lead:
+        obs, actions, first = self._check_steps(*(entries[name] for name in wanted[:3]))
+        if not first.dim():
             raise ValueError("The inputs have no time axis; pass (B, T, ...), or use `step`.")
         names = [*scalars, *entries.keys() & {"obs_missing"}]
-        found = {name: as_tensor(entries[name], steps[2].device, name) for name in names}
-        common_lead({"obs": lead, **{name: tuple(x.shape) for name, x in found.items()}})
-        return entries | dict(zip(wanted, steps, strict=False)) | found
+        found = {name: as_tensor(entries[name], first.device, name) for name in names}
+        common_lead({"obs": tuple(first.shape), **{k: tuple(x.shape) for k, x in found.items()}})
+        found |= {"obs": self.obs_space.unflatten(obs), "is_first": first}
+        return entries | found | {"prev_action": self.action_space.unflatten(actions)}
 
     def encode_actions(self, actions: object, is_first: Tensor | None = None) -> Tensor:
         """Raw actions to codes `(*B, action_dim)`: one-hot or from -1 to 1, and 0 at `is_first`."""
         device, dtype = self.placement
         leaves, _ = self.action_space.tensors(actions, device)
-        return encode_leaves(self.action_space, leaves, dtype, "bounded", is_first)
-
-    def read_plan(self, state: State, actions: object) -> Tensor:
-        """`encode_actions` for `imagine`, which takes at least one step from each state."""
-        codes, lead = self.encode_actions(actions), lead_of(state)
-        if codes.dim() < 2 or not codes.shape[-2] or codes.shape[:-2] != lead:
-            raise ValueError(
-                f"`actions` must have the leading dimensions of the state, {lead}, and then at "
-                f"least one step; got {tuple(codes.shape[:-1])}."
-            )
-        return codes
+        return encode_leaves(self.action_space, leaves, dtype, self._clip, is_first)
 
     def total(self, losses: Mapping[str, Tensor]) -> Tensor:
         """The sum of the means of `losses`, weighted by `loss_weights`."""
@@ -339,7 +392,28 @@ class Model(Saveable, abstract=True):
 
     def describe(self) -> Description:
         weights = {name: float(x) for name, x in self.loss_weights.items()}
-        return super().describe() | {"loss_weights": weights}
+        data = {} if self.data is None else {"data": self.data._asdict()}
+        return super().describe() | {"loss_weights": weights} | data
+
+    def adopt(self, description: Description) -> None:
+        self.data = Profile.from_json(description.get("data"))
+
+    def _profile(self, replay: SequenceReplay) -> Profile:
+        if not isinstance(replay, SequenceReplay):
+            raise TypeError(f"`data` must be a SequenceReplay, got {type(replay).__name__}.")
+        if action_width(replay.action_space) != self.action_dim:
+            raise ValueError(
+                f"`data` has the actions {replay.action_space}, but the model takes "
+                f"{self.action_space}. Build it with the replay's space."
+            )
+        seen = self.obs_space.leaves.keys() & replay.obs_space.leaves.keys() - {*self.conditions}
+        return Profile.of(
+            replay, self.action_space, {k: self.obs_space.leaves[k] for k in sorted(seen)}
+        )
+
+    def _own_parts(self, obs_space: Schema) -> dict[str, Any]:
+        """The keywords, beside its description, that build the model for `obs_space`."""
+        return {}
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.example_batch(1, 16),)  # a loss may span several steps

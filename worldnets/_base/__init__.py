@@ -1,0 +1,1 @@
+"""Plumbing: files, trees, settings, and every use of torch's private interfaces."""

@@ -1,0 +1,129 @@
+"""What a model knows of the data that it learnt from."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from worldnets._base.tensors import constant
+from worldnets.observations.actions import action_specs, encode_leaves
+from worldnets.observations.keys import flatten_event
+from worldnets.replay import SequenceReplay
+from worldnets.replay.ring import pick
+from worldnets.spaces import Schema, Vector
+from worldnets.spaces.specs import Spec
+
+_STEPS, _WIDEST_ANCHOR = 20_000, 256
+_SMOOTH = 0.5  # of their deviation, by which actions that are positions change at most in a step
+
+Floats = tuple[float, ...]
+
+
+class Profile(NamedTuple):
+    """How a dataset's actions are distributed, as codes, and how they change from step to step.
+
+    With a stride, the numbers are of one action within a block.
+    """
+
+    stride: int
+    mean: Floats
+    deviation: Floats
+    pace: Floats
+    """The root mean square of the change from one action to the next; 0 for a discrete choice."""
+    anchor_keys: tuple[str, ...] = ()
+    """Observed vectors that tell about where the next action lies, as joints tell their targets."""
+    anchor: Floats = ()
+    """The linear map from those and a 1 to that action, row by row."""
+
+    @classmethod
+    def of(cls, replay: SequenceReplay, space: Schema, observed: Mapping[str, Spec]) -> "Profile":
+        """For a model of the actions `space`, from some thousand steps that never differ."""
+        lanes, firsts, sizes = replay._episodes()
+        if sizes.max(initial=0) < 3:
+            raise ValueError("`data` needs an episode of at least two actions. Record more.")
+        episodes, places = pick((sizes - 2).clip(min=0), _STEPS, np.random.default_rng(0))
+        steps = (firsts[episodes] + places)[:, None] + np.arange(1, 3)
+        slots, columns = replay._ring.slots(lanes[episodes, None], steps), replay._ring.data
+        stride = replay.stride
+        names = {key: f"prev_action/{key}".removesuffix("/") for key in space.leaves}
+        leaves = {key: torch.from_numpy(columns[name][slots]) for key, name in names.items()}
+        actions = unblock(encode_leaves(space, leaves, torch.float64, "none"), space, stride)
+        specs = action_specs(space).values()
+        moves = [isinstance(x, Vector) for x in specs for _ in range(x.width // stride)]
+        pace = actions.diff(dim=1).square().mean((0, 1)).sqrt() * torch.tensor(moves)
+        moments = actions.mean((0, 1)), actions.std((0, 1)), pace
+        profile = cls(stride, *(tuple(x.tolist()) for x in moments))
+
+        specs_seen = {k: x for k, x in observed.items() if isinstance(x, Vector)}
+        if not (
+            profile.is_smooth and 0 < sum(x.width for x in specs_seen.values()) <= _WIDEST_ANCHOR
+        ):
+            return profile
+        seen = [
+            columns[replay.obs_space.label(k)][slots[:, 0]].reshape(_STEPS, -1) for k in specs_seen
+        ]
+        weights, missed = _regress(torch.from_numpy(np.hstack(seen)).double(), actions[:, stride])
+        if not profile._is_small(missed.tolist()):
+            return profile
+        return profile._replace(
+            anchor_keys=tuple(specs_seen), anchor=tuple(weights.flatten().tolist())
+        )
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any] | None) -> "Profile | None":
+        """The inverse of `_asdict`."""
+        if fields is None:
+            return None
+        values: Any = {name: x if name == "stride" else tuple(x) for name, x in fields.items()}
+        return cls(**values)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the actions change little at each step, as positions do, and torques do not."""
+        return self._is_small(self.pace)
+
+    def _is_small(self, spreads: Floats | list[float]) -> bool:
+        rows = zip(spreads, self.deviation, self.pace, strict=True)
+        shares = sorted(spread / deviation for spread, deviation, pace in rows if pace > 1e-6)
+        return bool(shares) and shares[len(shares) // 2] < _SMOOTH
+
+    def likely_action(self, space: Schema, obs: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        """The code `(*B, A)` of one action after `obs`. Without an anchor, it is the mean."""
+        if not self.anchor:
+            return constant(self.mean, like.dtype, like).expand(*like.shape[:-1], -1)
+        seen = [flatten_event(space.leaves[key], obs[key]).float() for key in self.anchor_keys]
+        inputs = torch.cat((*seen, torch.ones_like(seen[0][..., :1])), -1)
+        weights = constant(self.anchor, torch.float32, like).view(inputs.shape[-1], -1)
+        return (
+            (inputs[..., None] * weights).sum(-2).to(like.dtype)
+        )  # autocast would round a product
+
+
+def _regress(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression: the weights over their bias, and the deviation of what they miss."""
+    scale = x.std(0).where(x.std(0) > 1e-6 * (1 + x.mean(0).abs()), math.inf)
+    z = (x - x.mean(0)) / scale
+    weights = torch.linalg.solve(z.T @ z + 1e-3 * len(z) * torch.eye(len(z.T)), z.T @ y)
+    weights = weights / scale[:, None]
+    missed = y - x @ weights
+    return torch.cat((weights, missed.mean(0, keepdim=True))), missed.std(0)
+
+
+def unblock(codes: Tensor, space: Schema, stride: int) -> Tensor:
+    """The codes `(*B, T, A)` of blocks, as `(*B, T * stride, A / stride)` of single actions."""
+    if stride == 1:
+        return codes
+    keys = codes.split([spec.width for spec in action_specs(space).values()], -1)
+    return torch.cat([rearrange(x, "... t (s a) -> ... (t s) a", s=stride) for x in keys], -1)
+
+
+def block(codes: Tensor, space: Schema, stride: int) -> Tensor:
+    """The inverse of `unblock`."""
+    if stride == 1:
+        return codes
+    keys = codes.split([spec.width // stride for spec in action_specs(space).values()], -1)
+    return torch.cat([rearrange(x, "... (t s) a -> ... t (s a)", s=stride) for x in keys], -1)
