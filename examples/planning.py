@@ -11,7 +11,7 @@ import torch
 from tqdm import trange
 
 import worldnets as wn
-from worldnets.run.environments import make_vector_env
+from worldnets.run.environments import make_vector_env, observed_env
 from worldnets.run.loops import learner, set_rate
 
 PLANNERS = {"cem": wn.CEM, "mppi": wn.MPPI}
@@ -80,7 +80,7 @@ def main(argv=None):
         parser.error("--rounds, --updates and --evaluations start at 1, and --seed at 0.")
     torch.manual_seed(args.seed)
     seeds = iter(range(10**6 * args.seed, 10**6 * (args.seed + 1), ENVS))  # no start comes twice
-    env = make_vector_env("Pendulum-v1", ENVS, repeat=REPEAT)
+    env = make_vector_env(lambda: observed_env("Pendulum-v1", REPEAT), ENVS)
     spaces = env.single_observation_space, env.single_action_space
     model = wn.WorldModel(*spaces, CONFIG, continuation=False)  # a pendulum never terminates
     search = {name: getattr(args, name) for name in ("horizon", "candidates", "iterations")}

@@ -17,12 +17,13 @@ from worldnets.accel.explain import explain
 from worldnets.agents import Actor, Critic, Dreamer
 from worldnets.core.model import Model, Output, Trajectory
 from worldnets.core.registry import create_model, list_models, register_model
-from worldnets.evaluation import evaluate
+from worldnets.evaluation import evaluate, evaluate_policy
 from worldnets.fast import accelerate, set_fast, set_recompute
 from worldnets.init import per_layer_ortho_init_weights
-from worldnets.io import export_step, load, save
+from worldnets.io import export_rollout, export_step, load, save
 from worldnets.layers.attention import Attention
 from worldnets.layers.cnn import CNN, DeCNN, NatureCNN, cnn_forward
+from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, FourierFeatures, warp
 from worldnets.layers.factories import create_layer_with_args, create_layers, miniblock
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.inspection import summary
@@ -38,17 +39,19 @@ from worldnets.layers.scan import linear_scan
 from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
+from worldnets.layers.unet import UNet, UNetBlock
 from worldnets.layers.vit import AdaLNBlock, ViT, ViTBlock
 from worldnets.models import dreamer4
+from worldnets.models.diamond import load_diamond
 from worldnets.models.dreamer import dynamics, presets
 from worldnets.models.dreamer.dynamics import RSSM, Dynamics, RSSMState
 from worldnets.models.dreamer.model import WorldModel
-from worldnets.models.dreamer.official import load_dreamerv3
-from worldnets.models.jepa import load_lewm
+from worldnets.models.dreamer.official import load_dreamerv3, load_r2dreamer
+from worldnets.models.jepa import load_dino_wm, load_lewm
 from worldnets.models.tdmpc2 import TDMPC2, load_tdmpc2
 from worldnets.observations.decoder import MultiDecoder
 from worldnets.observations.encoder import MultiEncoder
-from worldnets.planning import CEM, MPPI
+from worldnets.planning import CEM, ICEM, MPPI, Controller, GradientPlanner
 from worldnets.replay import HindsightReplay, Recorder, SequenceReplay
 from worldnets.testing import check_model
 from worldnets.training import (
@@ -65,21 +68,27 @@ from worldnets.training.graphs import capture
 __all__ = [
     "CEM",
     "CNN",
+    "ICEM",
     "MLP",
     "MPPI",
     "RSSM",
     "TDMPC2",
     "Actor",
     "AdaLNBlock",
+    "AdaptiveGroupNorm",
     "Attention",
     "BlockGRUCell",
     "BlockLinear",
     "ChannelRMSNorm",
+    "Controller",
     "Critic",
     "DeCNN",
     "Dreamer",
     "Dynamics",
     "EnsembleMLP",
+    "FiLM",
+    "FourierFeatures",
+    "GradientPlanner",
     "Harmonizer",
     "HindsightReplay",
     "LaProp",
@@ -108,6 +117,8 @@ __all__ = [
     "SwiGLU",
     "Trajectory",
     "TransformerBlock",
+    "UNet",
+    "UNetBlock",
     "UpsampleConv2d",
     "ValueNorm",
     "ViT",
@@ -125,8 +136,10 @@ __all__ = [
     "dreamer4",
     "dynamics",
     "evaluate",
+    "evaluate_policy",
     "evaluation",
     "explain",
+    "export_rollout",
     "export_step",
     "frozen",
     "functional",
@@ -136,8 +149,11 @@ __all__ = [
     "linear_scan",
     "list_models",
     "load",
+    "load_diamond",
+    "load_dino_wm",
     "load_dreamerv3",
     "load_lewm",
+    "load_r2dreamer",
     "load_tdmpc2",
     "miniblock",
     "objectives",
@@ -156,4 +172,5 @@ __all__ = [
     "summary",
     "training",
     "unpatchify",
+    "warp",
 ]

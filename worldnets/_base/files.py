@@ -44,6 +44,17 @@ def lock(file: IO[bytes], wait: bool) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
+def lock_if_possible(file: IO[bytes], wait: bool) -> bool:
+    """`lock`, or False on a file system without locks, as some clusters have."""
+    try:
+        lock(file, wait)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
+
+
 def claim(folder: Path, prefix: str, suffix: str) -> tuple[Path, IO[bytes]]:
     """A new file that `remove_abandoned` spares until it is closed, or its process dies."""
     while True:

@@ -4,5 +4,6 @@ from worldnets.agents.actor import Actor
 from worldnets.agents.agent import Agent
 from worldnets.agents.critic import Critic
 from worldnets.agents.dreamer import Dreamer
+from worldnets.agents.mpc import MPC
 
-__all__ = ["Actor", "Agent", "Critic", "Dreamer"]
+__all__ = ["MPC", "Actor", "Agent", "Critic", "Dreamer"]

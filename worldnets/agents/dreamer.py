@@ -8,27 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
-from worldnets._base.states import State, features_of, stack
+from worldnets._base.states import State, features_of, map_tensors, stack
 from worldnets.agents.actor import Actor
 from worldnets.agents.agent import Agent
 from worldnets.agents.critic import Critic
 from worldnets.agents.masks import ObservedMasks
 from worldnets.core.model import Draw, Model, Output, Trajectory
+from worldnets.core.saveable import Description
 from worldnets.distributions import Bernoulli, Regression, TwoHot
 from worldnets.distributions.policy import Policy, stack_policies
 from worldnets.layers.base import as_size, learns
-from worldnets.observations.actions import action_specs
 from worldnets.spaces import Discrete
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.values import as_tensor
-from worldnets.training import ReturnNorm, lambda_returns
+from worldnets.training import ReturnNorm, frozen, lambda_returns
 from worldnets.training.ranks import is_distributed
 
+_METHOD = "reward", "returns", "actor_loss"  # what a subclass may replace, expecting REINFORCE
 _FEW_VALUES = 2**17  # in the features of one imagined step
 
 
 class Dream(NamedTuple):
-    """Rollouts of H steps, one from each replayed state. Only `policy` has a graph."""
+    """Rollouts of H steps from each replayed state. With REINFORCE, only `policy` has a graph."""
 
     features: Tensor
     """`(B, T, H + 1, F)`: the start, then the state after each action."""
@@ -50,8 +51,9 @@ class Dreamer(Agent):
         actor, critic: By default, ones that suit the model.
         horizon: The steps of each rollout.
         lam: Of the lambda returns.
-        entropy_weight: Of the policy's entropy in the actor's gain. By default the paper's 3e-4, or
-            0.01 for discrete actions at a tiny model's high rate.
+        entropy_weight: Of the policy's entropy in the actor's gain. By default the recipe's.
+        backprop: The actor learns from the returns' gradient through the dynamics, as in Dreamer V1
+            and V2, not by REINFORCE. By default as the recipe says, for continuous actions.
         replay_value_weight: Of the critic's loss on replayed rewards.
         mask: The observation key that marks the allowed choices, or such keys by action key. In
             imagination the decoder predicts them.
@@ -70,8 +72,9 @@ class Dreamer(Agent):
     """
 
     _saved_parts = "model", "actor", "critic"
-    _training_settings = "lam", "pool"
-    _editable = "horizon", "lam", "entropy_weight", "replay_value_weight"
+    _training_settings = "lam", "pool", "backprop"
+    _editable = "horizon", "lam", "entropy_weight", "backprop", "replay_value_weight"
+    backprop, _shapes_features = False, True
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Dreamer(Agent):
         horizon: int = 15,
         lam: float = 0.95,
         entropy_weight: float | None = None,
+        backprop: bool | None = None,
         replay_value_weight: float = 0.3,
         mask: str | Mapping[str, str] | None = None,
         pool: object = None,
@@ -96,8 +100,22 @@ class Dreamer(Agent):
         self.actor, self.critic = actor, critic
         self.return_norm = ReturnNorm(device=model.placement[0])
         self.horizon, self.lam, self.pool = as_size(horizon, "horizon"), lam, pool
-        self.entropy_weight = _entropy_weight(model) if entropy_weight is None else entropy_weight
-        self.replay_value_weight = replay_value_weight
+        recipe, choices = (
+            model.agent_recipe,
+            [isinstance(x, Discrete) for x in model.action_space.leaves.values()],
+        )
+        usual = recipe.choice_entropy_weight if all(choices) else recipe.entropy_weight
+        self.entropy_weight = usual if entropy_weight is None else entropy_weight
+        is_stock = all(getattr(type(self), name) is getattr(Dreamer, name) for name in _METHOD)
+        self.backprop = (
+            recipe.backprop and is_stock and not any(choices) if backprop is None else backprop
+        )
+        if self.backprop and any(choices):
+            raise ValueError("No gradient leads through a discrete action; pass backprop=False.")
+        self.replay_value_weight, self._shapes_features = (
+            replay_value_weight,
+            recipe.shapes_features,
+        )
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
         self._stored_names = list(self.stored_specs)
 
@@ -122,7 +140,7 @@ class Dreamer(Agent):
         # The actor and the critic learn from rollouts that start at the replayed states.
         starts = self.model.starts(batch, seen, **draw)
         dream, alive = self._dream(batch, starts, draw)
-        prediction = self.critic.predict(dream.features)
+        prediction = self.critic.predict(dream.features.detach())
         is_training = learns(self.actor)
         with torch.no_grad():
             value, slow = prediction.mean, self.critic.slow.predict(dream.features).mean
@@ -132,8 +150,15 @@ class Dreamer(Agent):
                 pool = is_distributed() if self.pool is None else self.pool
                 self.return_norm.update(returns, pool=pool)
             advantage = (returns - value[..., :-1]) / self.return_norm.scale
+        if self.backprop and torch.is_grad_enabled():
+            with frozen(self.critic):
+                reached = self.returns(
+                    self.reward(dream), self.critic.predict(dream.features).mean, alive
+                )
+            advantage = advantage + (reached - reached.detach()) / self.return_norm.scale
         value_loss = _critic_loss(prediction, returns, slow)
         replayed = starts.features if seen.features is None else seen.features
+        replayed = replayed if self._shapes_features else replayed.detach()
         losses = {
             "policy": (weight * self.actor_loss(dream, advantage)).mean(-1),
             "value": (weight * value_loss).mean(-1),
@@ -175,8 +200,8 @@ class Dreamer(Agent):
         return lambda_returns(reward, value, discount=1, lam=self.lam, continuation=alive)
 
     def actor_loss(self, dream: Dream, advantage: Tensor) -> Tensor:
-        """`(B, T, H)`: REINFORCE on the scaled `advantage`, with a bonus for entropy."""
-        gain = dream.policy.log_prob(dream.actions) * advantage
+        """`(B, T, H)`: REINFORCE on the scaled `advantage`, or that itself; and entropy."""
+        gain = advantage if self.backprop else dream.policy.log_prob(dream.actions) * advantage
         return -(gain + self.entropy_weight * dream.policy.entropy())
 
     @torch.no_grad()
@@ -208,13 +233,19 @@ class Dreamer(Agent):
         """The rollouts, and the discounted chance `(B, T, H + 1)` to go on from each state."""
         learning, count = torch.is_grad_enabled(), starts.features.shape[1]
         # For a small job, a second pass over all steps costs less than a graph for each.
-        again = learning and type(self.actor) is Actor and starts.features.numel() < _FEW_VALUES
+        through = learning and self.backprop
+        again = (
+            learning
+            and not through
+            and type(self.actor) is Actor
+            and starts.features.numel() < _FEW_VALUES
+        )
         policies: list[Policy] = []
         actions: list[object] = []
         masks: list[object] = []
 
         def choose(state: State) -> object:
-            features = features_of(state)
+            features = features_of(state).detach()
             if policies:
                 masks.append(self._masks.predict(self.model, features))
             else:
@@ -225,9 +256,13 @@ class Dreamer(Agent):
             actions.append(
                 policy.sample(draw.get("generator"), clip=False) if is_drawn else policy.mode
             )
-            return policy.clipped(actions[-1])
+            if not through:
+                return policy.clipped(actions[-1])
+            # Straight through the bounds, or an action beyond them could never come back.
+            pair = policy.clipped(actions[-1]), actions[-1]
+            return map_tensors(lambda inside, x: inside.detach() + (x - x.detach()), *pair)
 
-        with torch.no_grad():
+        with frozen(self.model) if through else torch.no_grad():
             ahead = self.model.rollout(starts.states, choose, self.horizon, **draw)
             features = torch.cat((starts.features[:, :, None], ahead.features), 2)
             alive = torch.ones(features.shape[:-1], device=features.device)
@@ -270,14 +305,12 @@ class Dreamer(Agent):
             )
         return {"state": self.model.restore({k: as_tensor(x)[:, 0] for k, x in found.items()})}
 
+    @classmethod
+    def upgraded(cls, description: Description) -> Description:
+        return description | {"config": {"backprop": False} | description["config"]}
+
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, 2),)
-
-
-def _entropy_weight(model: Model) -> float:
-    """At a high rate, logits saturate before the model knows anything, and then stop learning."""
-    only_choices = all(isinstance(x, Discrete) for x in action_specs(model.action_space).values())
-    return 1e-2 if only_choices and model.agent_recipe.lr >= 1e-3 else 3e-4
 
 
 def _critic_loss(

@@ -56,6 +56,8 @@ class Trajectory(NamedTuple):
     """Of a rollout: the raw actions `(*B, T, ...)` that led to each step."""
     states: State = None
     """The family's own record of each step, `(*B, T)`, if it keeps one."""
+    doubt: Tensor | None = None
+    """`(*B, T)`: how far the members of an ensemble disagree on each step."""
 
 
 class Output(NamedTuple):
@@ -250,7 +252,12 @@ class Model(Saveable, abstract=True):
     @property
     def agent_recipe(self) -> AgentRecipe:
         """Which agent suits the model, and how that trains."""
-        return AgentRecipe()
+        return AgentRecipe(choice_entropy_weight=0.01)
+
+    @property
+    def search(self) -> dict[str, Any]:
+        """The keywords of the `wn.ICEM` that `wn.Controller(model)` plans with."""
+        return {"horizon": max(20 // (self.data.stride if self.data else 1), 3)}
 
     @property
     def head_arguments(self) -> dict[str, Any]:
@@ -398,7 +405,7 @@ class Model(Saveable, abstract=True):
     def adopt(self, description: Description) -> None:
         self.data = Profile.from_json(description.get("data"))
 
-    def _profile(self, replay: SequenceReplay) -> Profile:
+    def _profile(self, replay: SequenceReplay) -> Profile | None:
         if not isinstance(replay, SequenceReplay):
             raise TypeError(f"`data` must be a SequenceReplay, got {type(replay).__name__}.")
         if action_width(replay.action_space) != self.action_dim:

@@ -40,11 +40,13 @@ class Profile(NamedTuple):
     """The linear map from those and a 1 to that action, row by row."""
 
     @classmethod
-    def of(cls, replay: SequenceReplay, space: Schema, observed: Mapping[str, Spec]) -> "Profile":
-        """For a model of the actions `space`, from some thousand steps that never differ."""
+    def of(
+        cls, replay: SequenceReplay, space: Schema, observed: Mapping[str, Spec]
+    ) -> "Profile | None":
+        """For the actions `space`, from a fixed sample. None if episodes are too short."""
         lanes, firsts, sizes = replay._episodes()
         if sizes.max(initial=0) < 3:
-            raise ValueError("`data` needs an episode of at least two actions. Record more.")
+            return None
         episodes, places = pick((sizes - 2).clip(min=0), _STEPS, np.random.default_rng(0))
         steps = (firsts[episodes] + places)[:, None] + np.arange(1, 3)
         slots, columns = replay._ring.slots(lanes[episodes, None], steps), replay._ring.data

@@ -1,15 +1,19 @@
 """World models by name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from worldnets._base.settings import suggestion
 from worldnets.core.model import Model
+from worldnets.spaces.specs import Spec
 
 Builder = Callable[..., Model]
 
 BUILDERS: dict[str, Builder] = {}
-PAPERS: dict[str, dict[str, object]] = {}  # by model, the flags with which its authors train agents
+# By "model", and by "model/benchmark": the flags with which its authors train agents.
+PAPERS: dict[str, dict[str, object]] = {}
+# By model: which observations it is the first choice for, and why.
+SUITS: dict[str, tuple[Callable[[Sequence[Spec]], bool], str]] = {}
 _ORIGIN = "__module__", "__qualname__"
 
 
@@ -32,11 +36,17 @@ def list_models() -> list[str]:
     return list(BUILDERS)
 
 
-def paper_settings(name: str) -> dict[str, object]:
+def suited_model(specs: Sequence[Spec]) -> tuple[str, str] | None:
+    """The name of the model that best predicts these keys offline, and the reason."""
+    return next(((name, why) for name, (suits, why) in SUITS.items() if suits(specs)), None)
+
+
+def paper_settings(name: str, benchmark: str | None = None) -> dict[str, object]:
     """The size, and the other flags of `worldnets train`, that a model's paper has."""
     if name not in PAPERS:
-        raise ValueError(f"Only {', '.join(PAPERS)} have a paper's settings; choose a --size.")
-    return PAPERS[name]
+        models = ", ".join(x for x in PAPERS if "/" not in x)
+        raise ValueError(f"Only {models} have a paper's settings; choose a --size.")
+    return PAPERS[name] | PAPERS.get(f"{name}/{benchmark}", {})
 
 
 def create_model(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from worldnets._base.files import PathLike, user_path
+from worldnets._base.hub import local_path
 from worldnets.data.formats import hdf5, lerobot, memory, minari, npz, zarr
 from worldnets.data.recording import Recording, natural_order, require_data
 
@@ -22,7 +23,7 @@ _FORMATS = (
 
 def files(path: PathLike) -> list[Path]:
     """The one file or dataset, or all that a folder and its subfolders hold, in natural order."""
-    path = user_path(path)
+    path = local_path(path, "dataset")
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; {_FORMATS}.")
     if dataset := _dataset(path):

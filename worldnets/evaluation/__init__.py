@@ -3,7 +3,17 @@
 from worldnets.evaluation.diagnosis import diagnose
 from worldnets.evaluation.goals import reach_goals
 from worldnets.evaluation.picture import Picture
+from worldnets.evaluation.policies import PolicyReport, evaluate_policy
 from worldnets.evaluation.report import Report, what_if
 from worldnets.evaluation.scores import evaluate
 
-__all__ = ["Picture", "Report", "diagnose", "evaluate", "reach_goals", "what_if"]
+__all__ = [
+    "Picture",
+    "PolicyReport",
+    "Report",
+    "diagnose",
+    "evaluate",
+    "evaluate_policy",
+    "reach_goals",
+    "what_if",
+]

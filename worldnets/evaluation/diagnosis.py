@@ -43,7 +43,8 @@ def diagnose(
             "n-th frame (--stride)."
         )
         findings.append(Finding("ignores actions", None, text))
-    if (embedding := held_out.embedding) is not None and embedding.has_collapsed:
+    embedding = held_out.embedding if "dynamics" in held_out.errors else None
+    if embedding is not None and embedding.has_collapsed:
         text = (
             f"The embedding has collapsed: its spread is only {embedding.spread:.2g}, so it is "
             "easy to predict and tells nothing. Give more weight to the loss that spreads it, such "

@@ -1,22 +1,28 @@
 """Whether a planner reaches goals that are given as observations."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from worldnets._base.states import stack
+from worldnets._base.states import map_tensors, select, stack
 from worldnets.evaluation.picture import Picture, Scene
 from worldnets.evaluation.report import draw_scene
+from worldnets.evaluation.windows import Windows
 from worldnets.layers.base import as_size
 from worldnets.planning import Controller
+from worldnets.replay import SequenceReplay
 from worldnets.spaces import Image, Schema
 from worldnets.spaces.values import as_tensor
 
 Info = dict[str, Any]
+Start = Callable[[], tuple[Any, Info]]
+Restore = Callable[[Any, Any], tuple[Any, Info]]
+Play = tuple[Start, Iterable[object]]  # and the actions that lead from it to a goal
 _SHOWN, _ATTEMPTS = 4, 100
 
 
@@ -49,8 +55,10 @@ def reach_goals(
     budget: int = 25,
     hold: int = 5,
     seed: int = 0,
+    episodes: SequenceReplay | None = None,
+    restore: Restore | None = None,
 ) -> GoalReport:
-    """Plan toward the observations that fresh episodes of random play arrive at, from their starts.
+    """Plan toward the observations that random play, or a recorded episode, arrives at.
 
     Args:
         controller: Around the planner.
@@ -62,13 +70,25 @@ def reach_goals(
         budget: The steps allowed to reach it.
         hold: Random play repeats each action so many times.
         seed: Of the episodes and the search.
+        episodes: Held-out ones, whose actions are played in place of random ones.
+        restore: With `episodes`: `restore(env, obs)` puts the environment where a recorded
+            observation has it, and gives what `reset` does.
     """
+    if (episodes is None) != (restore is None):
+        raise ValueError("`episodes` and `restore` go together; pass both, or neither.")
     envs = [make_env() for _ in range(as_size(goals, "goals"))]
     seeds, space = (
         itertools.count(2**30 + seed * goals * _ATTEMPTS),
         controller.planner.model.obs_space,
     )
-    tasks = [_find_goal(env, seeds, as_size(distance, "distance"), hold, reached) for env in envs]
+    distance, rng = as_size(distance, "distance"), np.random.default_rng(seed)
+    if episodes is None or restore is None:
+        plays: Callable[[Any], Iterator[Play]] = partial(_random_plays, seeds, distance, hold)
+    else:
+        plays = partial(
+            _recorded_plays, Windows(episodes, -(-distance // episodes.stride) + 1, rng), restore
+        )
+    tasks = [_find_goal(env, plays(env), reached) for env in envs]
     wanted = _joined(space, [obs for _, obs, _ in tasks])
     generator = torch.Generator(controller.planner.model.placement[0]).manual_seed(seed)
     played = Schema(envs[0].action_space, "action", images=False)
@@ -85,9 +105,7 @@ def reach_goals(
     key = max(space.leaves, key=lambda name: isinstance(space.leaves[name], Image))
     rates, frames = [], {}
     for label, policy in policies.items():
-        observations = [
-            env.reset(seed=start)[0] for env, (start, _, _) in zip(envs, tasks, strict=True)
-        ]
+        observations = [start()[0] for start, _, _ in tasks]
         success, is_over, shown = np.zeros(goals, bool), np.zeros(goals, bool), []
         for step in range(as_size(budget, "budget")):
             actions = policy(_joined(space, observations), step)
@@ -115,21 +133,42 @@ def random_actions(env: Any, hold: int, seed: int) -> Iterator[object]:
         yield from [env.action_space.sample()] * as_size(hold, "hold")
 
 
+def _random_plays(seeds: Iterator[int], distance: int, hold: int, env: Any) -> Iterator[Play]:
+    for seed in seeds:
+        yield (
+            partial(env.reset, seed=seed),
+            itertools.islice(random_actions(env, hold, seed), distance),
+        )
+
+
+def _recorded_plays(windows: Windows, restore: Restore, env: Any) -> Iterator[Play]:
+    while True:
+        window = map_tensors(lambda x: x[0].numpy(), windows.draw(1)[0])
+        actions = select(window["prev_action"], slice(1, None))
+        if windows.replay.stride > 1:
+            actions = map_tensors(lambda x: x.reshape(-1, *x.shape[2:]), actions)
+        count = (windows.length - 1) * windows.replay.stride
+        yield (
+            partial(restore, env, select(window["obs"], 0)),
+            [select(actions, t) for t in range(count)],
+        )
+
+
 def _find_goal(
-    env: Any, seeds: Iterator[int], distance: int, hold: int, reached: Callable[[Info, Info], bool]
-) -> tuple[int, object, Info]:
-    """The seed of the start, and the goal's observation and info."""
-    for seed in itertools.islice(seeds, _ATTEMPTS):
-        _, start = env.reset(seed=seed)
-        for action in itertools.islice(random_actions(env, hold, seed), distance):
+    env: Any, plays: Iterator[Play], reached: Callable[[Info, Info], bool]
+) -> tuple[Start, object, Info]:
+    """What leads to the start, and the goal's observation and info."""
+    for start, actions in itertools.islice(plays, _ATTEMPTS):
+        _, first = start()
+        for action in actions:
             obs, _, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 break
-        if not reached(start, info):
-            return seed, obs, info
+        if not reached(first, info):
+            return start, obs, info
     raise ValueError(
-        f"In {_ATTEMPTS} episodes, {distance} random steps never left the start. Raise `distance`, "
-        "or make `reached` stricter."
+        f"In {_ATTEMPTS} episodes, the steps never left the start. Raise `distance`, or make "
+        "`reached` stricter."
     )
 
 

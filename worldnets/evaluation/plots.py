@@ -64,7 +64,7 @@ def _curves(scene: Scene) -> tuple[_Page, int]:
     windows, length, width = series[0].shape
     rows, steps = min(width, _MOST_ELEMENTS), np.arange(1, length + 1)
     shown = f" The first {rows} of {width} elements." if rows < width else ""
-    caption = f"{scene.caption} Shaded: a dream gets only the actions.{shown}"
+    caption = f"{scene.caption} Shaded: the model gets only the actions.{shown}"
     page = _Page(rows, windows, 1.5, scene.title, caption)
     for (element, window), axes in np.ndenumerate(page.axes):
         dream_styles = ((colour, "-", 1.8) for colour in itertools.cycle((ORANGE, _PURPLE, _GREEN)))

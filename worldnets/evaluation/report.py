@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ class Report:
     _shown: dict[str, Forecast]
     embedding: Embedding | None = None
     """Its spread, its rank and what a probe finds in it, if it was probed."""
+    quality: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """For each camera, the prediction's "psnr" and "ssim" at each step."""
 
     def means(self, key: str) -> dict[str, float]:
         """The five errors of `key`, averaged over the steps."""
@@ -54,7 +56,7 @@ class Report:
     def draw(
         self, key: str | None = None, *, animated: bool = False, title: str | None = None
     ) -> Picture:
-        """Truth, reconstruction and dream of a few windows: frames for an image, else curves.
+        """Truth, reconstruction and prediction of a few windows: frames for an image, else curves.
 
         Args:
             key: One of `errors`; by default the first image, or else the first key.
@@ -64,8 +66,10 @@ class Report:
         key = _choose(self._shown, key)
         spec, truth, reconstruction, (dream, _) = self._shown[key]
         seen = {"Truth": truth.float(), "Reconstruction": reconstruction.float()}
-        dreamt = {"Dream": _after(reconstruction, dream, self.context)}
-        caption = f"The dream {self._verdict(key)}."
+        if torch.allclose(*seen.values(), atol=1e-3):  # as in a model with no encoder
+            del seen["Reconstruction"]
+        dreamt = {"Prediction": _after(reconstruction, dream, self.context)}
+        caption = f"The prediction {self._verdict(key)}."
         return draw_scene(Scene(spec, seen, dreamt, self.context, title or key, caption), animated)
 
     def plot(self) -> Picture:
@@ -100,6 +104,12 @@ class Report:
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
         verdicts = [f"{printable(name)} {self._verdict(name)}." for name in self.errors]
+        verdicts += [
+            f"{printable(name)} has a PSNR of {x['psnr'][0]:.1f} dB and an SSIM of "
+            f"{x['ssim'][0]:.3f} at step 1, and {x['psnr'][-1]:.1f} dB and {x['ssim'][-1]:.3f} "
+            f"at step {self.horizon}."
+            for name, x in self.quality.items()
+        ]
         verdicts += [] if self.embedding is None else [str(self.embedding)]
         return "\n".join([f"Mean squared error on {self._method()}", *table, *verdicts])
 
@@ -113,7 +123,7 @@ def what_if(
     animated: bool = False,
     title: str | None = None,
 ) -> Picture:
-    """Draw the dreams that follow one start under different actions.
+    """Draw the predictions that follow one start under different actions.
 
     Args:
         start: The steps that the model sees, `(B, T, ...)`, as from `replay.sample`.

@@ -12,6 +12,7 @@ from worldnets._base.states import map_tensors, select
 from worldnets.core.model import Model
 from worldnets.evaluation.embedding import narrowed, survey
 from worldnets.evaluation.forecast import Forecast, forecast
+from worldnets.evaluation.quality import quality
 from worldnets.evaluation.report import Report
 from worldnets.evaluation.windows import Windows
 from worldnets.layers.base import as_size, unwrap
@@ -64,6 +65,7 @@ def evaluate(
     batch_size = max(1, min(_BATCH_VALUES // row_values, _BATCH_ROWS) // (context + horizon))
 
     sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.zeros(())))
+    looks: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
     means: dict[str, Tensor] = {}
     shown: dict[str, Forecast] = {}
     probed: list[tuple[Any, ...]] = []
@@ -95,6 +97,8 @@ def evaluate(
                         result.truth.device
                     )
                 shown[name] = result.first(_SHOWN)
+            if isinstance(result.spec, Image) and result.spec.dtype == "uint8":
+                looks[name].append(quality(result.spec, result.dreams[0], result.truth[:, ahead]))
             for kind, guess in _guesses(result, means[name], context).items():
                 errors = _errors(result.spec, guess, result.truth[:, context:])
                 sums[name][kind] = sums[name][kind] + errors.cpu().double().sum(0)
@@ -105,7 +109,10 @@ def evaluate(
     embedding = None
     if probed:
         embedding = survey(*map_tensors(lambda *xs: torch.cat(xs), *probed))
-    return Report(means_by_kind, context, horizon, windows, shown, embedding)
+    by_step = {
+        k: map_tensors(lambda *xs: torch.cat(xs).mean(0).cpu(), *x) for k, x in looks.items()
+    }
+    return Report(means_by_kind, context, horizon, windows, shown, embedding, by_step)
 
 
 def _guesses(result: Forecast, mean: Tensor, context: int) -> dict[str, Tensor]:

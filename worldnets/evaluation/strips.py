@@ -94,7 +94,7 @@ def still(scene: Scene, spec: Image) -> Picture:
     steps = [scene.context - 1, *np.unique(ahead).tolist()]
     sheet = _Sheet(scene, spec, len(steps), _HEADER + 54, windows)
     sheet.band(0, 1, "Last seen", BLUE)
-    sheet.band(1, len(steps), "From here on, a dream gets only the actions", ORANGE)
+    sheet.band(1, len(steps), "From here on, the model gets only the actions", ORANGE)
     for column, step in enumerate(steps[1:], 1):
         sheet.text(sheet.left(column), sheet.top - 14, f"+{step + 1 - scene.context}", 14, FAINT)
     for window in range(windows):
@@ -111,7 +111,7 @@ def animation(scene: Scene, spec: Image) -> Picture:
         if step < scene.context:
             sheet.band(0, windows, f"Step {step + 1}: the model sees the frames", BLUE)
         else:
-            sheet.band(0, windows, f"Step {step + 1}: a dream gets only the actions", ORANGE)
+            sheet.band(0, windows, f"Step {step + 1}: the model gets only the actions", ORANGE)
         sheet.grid(0, rgb[:, :, step], [step] * windows)
         pages.append(np.array(sheet.image))
     return Picture(np.stack(pages))

@@ -47,16 +47,21 @@ class Windows:
         else:
             others = episodes
             places = self.rng.integers(1, self.sizes[episodes[0]], (count, self.length))
-        ring, space, places_seen = (
-            self.replay._ring,
-            self.replay.action_space,
-            offsets[:, None] + along,
-        )
-        rows = ring.read(self.replay._columns.specs, self._slots(episodes, places_seen))
-        rows["index"] = (self.sizes.cumsum() - self.sizes)[episodes, None] + places_seen
+        ring, space = self.replay._ring, self.replay.action_space
         slots = self._slots(others, places)
         actions = {k: ring.data[f"prev_action/{k}".removesuffix("/")][slots] for k in space.leaves}
-        return self.replay._tensors(rows, None), space.unflatten(actions)
+        return self._batch(episodes, offsets), space.unflatten(actions)
+
+    def openings(self, count: int) -> Batch:
+        """The first windows of episodes, each of which comes once before any comes twice."""
+        episodes = np.resize(self.rng.permutation(np.flatnonzero(self.counts)), count)
+        return self._batch(episodes, np.zeros_like(episodes))
+
+    def _batch(self, episodes: np.ndarray, offsets: np.ndarray) -> Batch:
+        places = offsets[:, None] + np.arange(self.length)
+        rows = self.replay._ring.read(self.replay._columns.specs, self._slots(episodes, places))
+        rows["index"] = (self.sizes.cumsum() - self.sizes)[episodes, None] + places
+        return self.replay._tensors(rows, None)
 
     def _slots(self, episodes: np.ndarray, places: np.ndarray) -> np.ndarray:
         steps = self.firsts[episodes, None] + places

@@ -2,6 +2,6 @@
 
 from worldnets.io.checkpoint import load, save
 from worldnets.io.csv import load_csv, save_csv
-from worldnets.io.export import export_step
+from worldnets.io.export import export_rollout, export_step
 
-__all__ = ["export_step", "load", "load_csv", "save", "save_csv"]
+__all__ = ["export_rollout", "export_step", "load", "load_csv", "save", "save_csv"]

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from worldnets._base.files import PathLike, atomic_path, refuse_pointer, user_path
+from worldnets._base.hub import local_path
 from worldnets._base.version import __version__
 from worldnets.core.saveable import Description, Saveable, rebuild, upgraded
 from worldnets.io import blueprint, folders, pickles
@@ -224,7 +225,8 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     """What `save` wrote, on `device`, in its saved dtype.
 
     Nothing in the file is run. A cut, foreign or newer file is a ValueError that names it. It also
-    opens a run's folder, and a whole model, or a dict of them, that an earlier release pickled.
+    opens a run's folder, "hf://owner/name", and a whole model, or a dict of them,
+    that an earlier release pickled.
 
     Args:
         into: A model built as the saved one was, for one with parts of your own. It is filled and
@@ -238,7 +240,7 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
     16
     """
     target = None if into is None else _saved_kind(into, "wn.load(path, into=model)")
-    if user_path(path).is_dir():
+    if (path := local_path(path, "model")).is_dir():
         return _newest(user_path(path), device, into)
     refuse_pointer(user_path(path))
     if pickles.is_pickle(user_path(path)):
@@ -266,6 +268,12 @@ def _newest(folder: Path, device: Device, into: Any) -> Any:
         except FileNotFoundError:
             if folders.saves(folder) == found:  # or else the run has just replaced it
                 raise
+    if (folder / folders.WEIGHTS).is_file():  # one save, or a repository on the hub
+        return (
+            load(folder / folders.WEIGHTS, device)
+            if into is None
+            else load(folder / folders.WEIGHTS, into=into)
+        )
     if into is None and (folder / folders.OLD_CHECKPOINT).exists():
         return folders.OLD_READERS[0](folder).to(device)
     raise IsADirectoryError(f"{folder} is a folder, and holds no save of a run. Name a file in it.")

@@ -1,7 +1,8 @@
-"""The acting step as a graph that runs without worldnets."""
+"""The acting step and the rollout, as graphs that run without worldnets."""
 
 import copy
 import importlib.util
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -9,24 +10,23 @@ from torch import Tensor, nn
 
 from worldnets._base.files import PathLike, atomic_path
 from worldnets._base.private import pytree
-from worldnets._base.states import State, features_of
+from worldnets._base.states import State, add_time_axis, features_of
 from worldnets.agents import Actor
 from worldnets.core.model import Model
-from worldnets.layers.base import FastModule, placement, required
+from worldnets.core.steering import Steered
+from worldnets.layers.base import FastModule, as_size, placement, required
 from worldnets.spaces import Schema
 from worldnets.spaces.schema import listed_leaves
+
+_ROWS = 2  # a batch of 1 would be taken for a constant
 
 
 class _Step(nn.Module):
     def __init__(self, model: Model, actor: Actor | None, sample: bool) -> None:
         super().__init__()
-        # A snapshot, without the networks that acting never calls.
         unused = [getattr(model, name, None) for name in model._unused_in_acting]
         self.model, self.actor = copy.deepcopy((model, actor), dict.fromkeys(map(id, unused)))
         self.sample, self.layout = sample, pytree.tree_structure(model.initial(1))
-        for module in self.requires_grad_(False).eval().modules():
-            if isinstance(module, FastModule):
-                module.fast = False
 
     def forward(
         self, obs: object, prev_action: object, is_first: Tensor, *state: Tensor
@@ -39,8 +39,24 @@ class _Step(nn.Module):
         return policy.sample() if self.sample else policy.mode, *pytree.tree_leaves(after)
 
 
+class _Rollout(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.layout = copy.deepcopy(model), pytree.tree_structure(model.initial(1))
+
+    def forward(self, actions: object, goal: object, *state: Tensor) -> dict[str, Tensor]:
+        model = self.model
+        ahead = model.imagine(pytree.tree_unflatten(state, self.layout), actions, sample=False)
+        found = {"features": ahead.features, "reward": ahead.reward, "alive": ahead.alive}
+        if pytree.tree_leaves(goal):
+            found["cost"] = model.goal_cost(ahead.features, add_time_axis(model.encode_goal(goal)))
+        return {name: x for name, x in found.items() if x is not None}
+
+
 def _state_names(state: State) -> list[str]:
     """Each field's name, numbered if the field holds several tensors."""
+    if isinstance(state, Steered):
+        return [*_state_names(state.inner), *(f"held_{name}" for name in state.held._fields)]
     names = []
     for name, field in (state._asdict() if hasattr(state, "_asdict") else state).items():
         count = len(pytree.tree_leaves(field))
@@ -56,7 +72,7 @@ def _names(space: Schema, name: str) -> list[str]:
 def _check(model: object, actor: object, path: PathLike | None) -> None:
     if not isinstance(model, Model) or not isinstance(actor, Actor | None):
         raise TypeError(
-            f"export_step takes a wn.Model and an Actor, got {type(model).__name__} and "
+            f"An export takes a wn.Model and an Actor, got {type(model).__name__} and "
             f"{type(actor).__name__}."
         )
     if actor and (actor.action_space != model.action_space or actor.input_dim != model.feature_dim):
@@ -101,39 +117,77 @@ def export_step(
         The program; its `.module()` is callable.
     """
     _check(model, actor, path)
-    device, rows = model.placement[0], 2  # a batch of 1 would be taken for a constant
-    spaces = model.obs_space, model.action_space
-    is_first = torch.zeros(rows, dtype=torch.bool, device=device)
-    state = [x.detach().clone() for x in pytree.tree_leaves(model.initial(rows))]
-    inputs = (*(space.example(rows, device=device) for space in spaces), is_first, *state)
+    device, spaces = model.placement[0], (model.obs_space, model.action_space)
+    is_first = torch.zeros(_ROWS, dtype=torch.bool, device=device)
+    inputs = *(space.example(_ROWS, device=device) for space in spaces), is_first
+    names = [
+        *_names(model.obs_space, "obs"),
+        *_names(model.action_space, "prev_action"),
+        "is_first",
+    ]
+    outputs = _names(model.action_space, "action") if actor else []
+    outputs += [f"next_{name}" for name in _state_names(model.initial(1))]
+    return _export(_Step(model, actor, sample), model, inputs, path, names, outputs)
 
-    batch = {0: torch.export.Dim("batch")}
-    shapes = (
-        *(space.unflatten(dict.fromkeys(space.leaves, batch)) for space in spaces),
-        batch,
-        (batch,) * len(state),
+
+def export_rollout(
+    model: Model, horizon: int, path: PathLike | None = None, *, goal: Collection[str] | bool = True
+) -> torch.export.ExportedProgram:
+    """Export what a planner needs: `imagine` under the mode, and the cost of a goal at each step.
+
+    The graph maps `(actions, goal, *state)` to a dict of "features", "cost", and any "reward" and
+    "alive", each `(batch, horizon, ...)`. The state is `export_step`'s, with a row for each plan.
+    In ONNX the other inputs are called "actions/<key>" and "goal/<key>".
+
+    Args:
+        path: As for `export_step`.
+        goal: The keys that a goal has. By default all; with False it is `{}`, and has no cost.
+    """
+    _check(model, None, path)
+    space, device = model.obs_space, model.placement[0]
+    keys = [key for key in space.leaves if goal is True and key not in model.conditions]
+    space.require(keys := keys if isinstance(goal, bool) else list(goal), "goal")
+    blank = space.flatten(space.example(_ROWS, device=device))
+    target = space.unflatten({key: blank[key] for key in keys}) if keys else {}
+    inputs = model.action_space.example(_ROWS, as_size(horizon, "horizon"), device=device), target
+    names = [f"goal/{key}".removesuffix("/") for key, _ in listed_leaves(space) if key in keys]
+    graph = _Rollout(model)
+    with torch.no_grad():
+        outputs = list(graph.eval()(*inputs, *pytree.tree_leaves(model.initial(_ROWS))))
+    return _export(
+        graph, model, inputs, path, _names(model.action_space, "actions") + names, outputs
     )
 
-    step = _Step(model, actor, sample)
-    program = torch.export.export(step, inputs, dynamic_shapes=shapes)
+
+def _export(
+    graph: nn.Module,
+    model: Model,
+    inputs: tuple[object, ...],
+    path: PathLike | None,
+    names: list[str],
+    outputs: list[str],
+) -> torch.export.ExportedProgram:
+    """`graph` takes `inputs`, and then the tensors of a state."""
+    for module in graph.requires_grad_(False).eval().modules():
+        if isinstance(module, FastModule):
+            module.fast = False
+        getattr(module, "_prepare_export", lambda: None)()
+    state = tuple(x.detach().clone() for x in pytree.tree_leaves(model.initial(_ROWS)))
+    batch = {0: torch.export.Dim("batch")}
+    shapes = pytree.tree_map_only(Tensor, lambda _: batch, (*inputs, state))
+    program = torch.export.export(graph, (*inputs, *state), dynamic_shapes=shapes)
     if path is None:
         return program
     with atomic_path(path) as temporary, open(temporary, "wb") as file:
         if Path(path).suffix == ".pt2":
             torch.export.save(program, file)
-        else:
-            names = [*_names(model.obs_space, "obs"), *_names(model.action_space, "prev_action")]
-            actions = _names(model.action_space, "action") if actor else []
-            state_names = _state_names(model.initial(1))
-            graph = torch.onnx.export(
-                program,
-                input_names=[*names, "is_first", *state_names],
-                output_names=[*actions, *(f"next_{name}" for name in state_names)],
-                dynamo=True,
-                verbose=False,
-            )
-            proto = required(graph, "torch.onnx.export", "model_proto")
-            for value in (*proto.graph.input, *proto.graph.output):
-                value.type.tensor_type.shape.dim[0].dim_param = "batch"
-            file.write(proto.SerializeToString())
+            return program
+        names = [*names, *_state_names(model.initial(1))]
+        converted = torch.onnx.export(
+            program, input_names=names, output_names=outputs, dynamo=True, verbose=False
+        )
+        proto = required(converted, "torch.onnx.export", "model_proto")
+        for value in (*proto.graph.input, *proto.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        file.write(proto.SerializeToString())
     return program

@@ -5,6 +5,7 @@ import copyreg
 import io
 import pickle
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from worldnets import spaces
 from worldnets._base import private, trees
+from worldnets._base.files import refuse_pointer
 from worldnets.core.saveable import KINDS, SPACES, Description
 
 _PICKLE_STARTS = b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"
@@ -37,6 +39,9 @@ class _Inert:
 
     def __init__(self, *_: object, **__: object) -> None: ...
 
+    def __setitem__(self, *_: object) -> None:
+        """An optimiser's state is a `defaultdict`, which a pickle fills."""
+
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
@@ -53,11 +58,7 @@ def is_pickle(path: Path) -> bool:
 def read(path: Path) -> dict[Any, tuple[Description, dict[str, Tensor]]]:
     """The description and the weights of each model in a dict, or of the only one under None."""
     try:
-        if zipfile.is_zipfile(path):
-            inert = SimpleNamespace(__name__="inert", Unpickler=_Unpickler)
-            found = torch.load(path, "cpu", inert, weights_only=False)
-        else:
-            found = _Unpickler(io.BytesIO(path.read_bytes())).load()
+        found = _unpickled(path)
         models = found if isinstance(found, dict) else {None: found}
         return {name: (_describe(x), _weights(x)) for name, x in models.items()}
     except Exception as error:  # a damaged pickle can fail in any way
@@ -67,6 +68,24 @@ def read(path: Path) -> dict[Any, tuple[Description, dict[str, Tensor]]]:
         ) from None
 
 
+def read_modules(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """The weights of some entries of a dict of pickled modules. No class is imported."""
+    open(path, "rb").close()  # for Python's own errors about a missing file
+    refuse_pointer(path)
+    try:
+        found = _unpickled(path)
+        return {f"{name}.{key}": x for name in names for key, x in _weights(found[name]).items()}
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise ValueError(f"{path} is cut short, or lacks one of its modules ({error!r}).") from None
+
+
+def _unpickled(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        inert = SimpleNamespace(__name__="inert", Unpickler=_Unpickler)
+        return torch.load(path, "cpu", inert, weights_only=False)
+    return _Unpickler(io.BytesIO(path.read_bytes())).load()
+
+
 def _describe(module: _Inert) -> Description:
     kind, own = KINDS[type(module).__name__], vars(module)
     parts = own["_modules"]
@@ -74,7 +93,7 @@ def _describe(module: _Inert) -> Description:
         if not part.module.startswith(("worldnets.", "torch.nn.")):
             raise TypeError(f"its {type(part).__name__} is your own")
     config = dict(vars(own["config"]) if "config" in own else own.get("arguments", {}))
-    config |= {name: own[name] for name in kind._editable}
+    config |= {name: own[name] for name in kind._editable if name in own}
     found: Description = {"kind": kind.kind, "config": config}
     found |= {name: _space(own[name]) for name in SPACES if name in own}
     found |= {name: own[name] for name in ("encode_only", "loss_weights") if name in own}

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from worldnets._base.files import PathLike, refuse_pointer
 from worldnets.layers.base import Module
+
+_MAX_SETTINGS = 2**20
 
 
 def read_tensors(path: Path, inner: str | None = None) -> dict[str, Tensor]:
@@ -23,6 +26,20 @@ def read_tensors(path: Path, inner: str | None = None) -> dict[str, Tensor]:
             f"{path} is cut short, or holds more than a `state_dict` ({type(error).__name__}). "
             "Only tensors are read, so save a pickled module's `state_dict` first."
         ) from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A YAML file of plain values. References such as `${...}` stay text."""
+    try:
+        import yaml
+    except ImportError:
+        raise ImportError("Reading YAML needs an extra: pip install 'worldnets[yaml]'.") from None
+    if path.stat().st_size > _MAX_SETTINGS:
+        raise ValueError(f"{path} is larger than the limit of {_MAX_SETTINGS:,} bytes.")
+    try:
+        return dict(yaml.safe_load(path.read_bytes()))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is no YAML file of settings: {error}") from None
 
 
 def assign_weights(blank: Module, state: Mapping[str, Tensor], path: PathLike) -> Module:

@@ -1,6 +1,7 @@
 """The vision transformer, its block, and that block conditioned on a vector."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -122,12 +123,15 @@ class ViT(Composite):
         patch: The side of a patch. Pixels beyond the last whole one are left out.
         width, heads, hidden, eps: Of each `ViTBlock`.
         layers: The number of blocks.
+        offset: DINOv2's own code adds 0.1 to the size to which it scales the positions.
 
     Shape: `(*B, C, H, W)` to `(*B, 1 + patches, width)`, with the class token first.
 
     >>> ViT(3, 32, patch=8, width=24, layers=1)(torch.zeros(2, 3, 32, 32)).shape
     torch.Size([2, 17, 24])
     """
+
+    offset = 0.0
 
     def __init__(
         self,
@@ -140,8 +144,10 @@ class ViT(Composite):
         heads: int = 3,
         hidden: int | None = None,
         eps: float = 1e-12,
+        offset: float = 0.0,
     ) -> None:
         super().__init__()
+        self.offset = offset
         self.patch, self.output_dim = as_size(patch, "patch"), as_size(width, "width")
         side = as_size(screen_size, "screen_size", self.patch)
         self.input_dim = as_size(in_channels, "in_channels"), side, side
@@ -182,4 +188,6 @@ class ViT(Composite):
         if (rows, columns) == (side, side):
             return self.positions[1:]
         grid = rearrange(self.positions[1:], "(h w) d -> 1 d h w", h=side)
-        return rearrange(F.interpolate(grid, (rows, columns), mode="bicubic"), "1 d h w -> (h w) d")
+        factors = [(count + self.offset) / side for count in (rows, columns)]
+        size: Any = {"scale_factor": factors} if self.offset else {"size": (rows, columns)}
+        return rearrange(F.interpolate(grid, **size, mode="bicubic"), "1 d h w -> (h w) d")

@@ -1,7 +1,7 @@
 """The families. Each has a folder, and a line here."""
 
-from worldnets.core.registry import PAPERS, register_model
-from worldnets.models import dreamer, dreamer4, jepa, tdmpc2
+from worldnets.core.registry import PAPERS, SUITS, register_model
+from worldnets.models import diamond, dreamer, dreamer4, flow, jepa, pets, tdmpc2
 from worldnets.models.dreamer import presets
 
 register_model("dreamer_v1", dreamer.builder(presets.dreamer_v1))
@@ -15,5 +15,11 @@ register_model("dreamer4", dreamer4.Dreamer4.create)
 register_model("tdmpc2", tdmpc2.TDMPC2Model.create)
 register_model("lewm", jepa.LeWM.create)
 register_model("dino_wm", jepa.DinoWM.create)
+register_model("pets", pets.PETS.create)
+register_model("flow", flow.Flow.create)
+register_model("diamond", diamond.Diamond.create)
 
-PAPERS |= dreamer.PAPERS | tdmpc2.PAPERS
+PAPERS |= dreamer.PAPERS | tdmpc2.PAPERS | {"pets": {"size": "published"}}
+SUITS["flow"] = flow.suits, "the data has a camera, whose pixels it carries forward"
+SUITS["pets"] = pets.suits, "the data has only vectors, whose change it predicts precisely"
+SUITS["dreamer_v3"] = bool, "the data has grids or choices, which it predicts as such"

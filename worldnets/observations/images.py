@@ -1,7 +1,7 @@
 """The convolutional encoder and decoder of all image keys, with one network per size."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -50,10 +50,15 @@ def from_hwc(spec: Image, x: Tensor) -> Tensor:
 def as_pictures(spec: Image, raw: Tensor, dtype: torch.dtype, side: int | None) -> Tensor:
     """Raw `(*B, *spec.shape)` to floats `(*B, C, side, side)`, from 0 to 1 if they were pixels."""
     x = keys.scaling(spec, False).encode(to_hwc(spec, raw), dtype).movedim(-1, -3)
-    if side is None or spec.size == (side, side):
+    return x if side is None else resized(x, (side, side))
+
+
+def resized(x: Tensor, size: Sequence[int]) -> Tensor:
+    """`(*B, C, H, W)` at another height and width, by bilinear averaging."""
+    if x.shape[-2:] == tuple(size):
         return x
-    resized = F.interpolate(upcast(fold_images(x)), (side, side), mode="bilinear", antialias=True)
-    return unfold_images(resized.to(dtype), x)
+    y = F.interpolate(upcast(fold_images(x)), tuple(size), mode="bilinear", antialias=True)
+    return unfold_images(y.to(x.dtype), x)
 
 
 class ImageEncoder(Composite):

@@ -1,6 +1,6 @@
-"""Choose actions by searching a model's imagination, with no actor needed."""
+"""Choose actions by searching in a world model."""
 
 from worldnets.planning.controller import Controller
-from worldnets.planning.methods import CEM, MPPI
+from worldnets.planning.methods import CEM, ICEM, MPPI, GradientPlanner
 
-__all__ = ["CEM", "MPPI", "Controller"]
+__all__ = ["CEM", "ICEM", "MPPI", "Controller", "GradientPlanner"]

@@ -1,4 +1,4 @@
-"""The two planners, which differ in how they weigh their elites."""
+"""The planners."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from worldnets._base.tensors import noise_like
 from worldnets.distributions.draws import draw_index
-from worldnets.planning.planner import Planner
+from worldnets.layers.base import as_size
+from worldnets.planning.planner import Planner, Rate
+from worldnets.planning.prior import Prior
 
 
 @dataclass(kw_only=True)
@@ -30,9 +32,6 @@ class CEM(Planner):
     iterations: int = 10
 
     _std_range = 0.0, 1.0
-
-    def _weights(self, scores: Tensor) -> Tensor:
-        return torch.where(scores.isfinite(), 0, scores.float()).nan_to_num().softmax(-1)
 
 
 @dataclass(kw_only=True)
@@ -70,10 +69,87 @@ class MPPI(Planner):
         scores: Tensor,
         sample: bool,
         generator: torch.Generator | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         if not sample:
-            return mean
-        weights = self._weights(scores)
+            return mean[..., 0, :], mean
+        weights, spread = self._weights(scores), std[..., 0, :]
         index = draw_index(weights, noise_like(torch.rand, weights[..., 0], generator))
-        chosen = elites.take_along_dim(index[..., None, None], -2).squeeze(-2)
-        return chosen + std * noise_like(torch.randn, std, generator) if self.explore else chosen
+        chosen = elites[..., 0, :].take_along_dim(index[..., None, None], -2).squeeze(-2)
+        if self.explore:
+            chosen = chosen + spread * noise_like(torch.randn, spread, generator)
+        return chosen, mean
+
+
+@dataclass(kw_only=True)
+class ICEM(Planner):
+    """The improved cross-entropy method (Pinneri et al. 2020), which needs few candidates.
+
+    Its noise is correlated in time, its best elites are kept, and it acts on the very best.
+    """
+
+    horizon: int = 15
+    candidates: int = 200
+    elites: int = 16
+    iterations: int = 4
+    colour: float = 2.0
+    keep: float = 0.3
+    """The share of the elites that compete again."""
+    decay: float = 1.25
+    """Each iteration has so many times fewer candidates, down to twice the elites."""
+
+    _std_range = 0.0, 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 <= self.keep <= 1 and self.decay >= 1):
+            raise ValueError(
+                f"Expected 0 <= `keep` <= 1 <= `decay`, got {self.keep} and {self.decay}."
+            )
+
+    def _count(self, iteration: int) -> int:
+        fewest = min(2 * self.elites + self._proposals, self.candidates)
+        return max(round(self.candidates / self.decay**iteration), fewest)
+
+    def _kept(self, elites: Tensor) -> list[Tensor]:
+        return [elites[..., : math.ceil(self.keep * self.elites), :, :]]
+
+    def _choose(
+        self, mean: Tensor, std: Tensor, elites: Tensor, *_: object
+    ) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return elites[..., 0, 0, :], elites[..., 0, :, :]
+
+
+@dataclass(kw_only=True)
+class GradientPlanner(ICEM):
+    """`ICEM` on a few candidates, each of which first climbs its score's gradient by Adam.
+
+    After Bharadhwaj et al. (2020). Discrete choices have no gradient, and are only drawn.
+    """
+
+    candidates: int = 16
+    elites: int = 4
+    iterations: int = 2
+    steps: int = 10
+    """Of Adam, in each iteration."""
+    lr: float = 0.2
+    """In units of the search's deviation."""
+
+    def _improve(self, codes: Tensor, rate: Rate, prior: Prior, std: Tensor) -> Tensor:
+        if (prior.odds > 0).all():
+            return codes
+        noise = torch.zeros_like(codes, requires_grad=True)
+        optimizer, best = torch.optim.Adam([noise], self.lr, maximize=True), codes
+        highest = torch.full_like(codes[..., 0, 0], -math.inf)
+        for step in range(as_size(self.steps, "steps") + 1):
+            with torch.enable_grad():
+                moved = codes + std.unsqueeze(-3) * prior.correlated(noise, 0)
+                scores, _ = rate(moved)
+                total = scores.sum()
+            best = torch.where((scores > highest)[..., None, None], moved, best)
+            highest = highest.maximum(scores)
+            if not total.requires_grad:
+                raise ValueError("No gradient leads from the score to the actions; use wn.ICEM.")
+            if step < self.steps:
+                noise.grad = torch.autograd.grad(total, noise)[0].nan_to_num(0, 0, 0)
+                optimizer.step()
+        return best

@@ -51,8 +51,15 @@ def _release(file: IO[bytes], path: Path, owner: int) -> None:
             path.unlink()
 
 
+class Existing(str):
+    """In place of a directory: the file of a ring that is filled already, and is only read."""
+
+
 def allocate(nbytes: int, directory: PathLike | None) -> tuple[mmap.mmap, Path | None]:
     """Zeroed bytes, and the file that holds them if there is a `directory`."""
+    if isinstance(directory, Existing):
+        with open(directory, "rb+") as existing:
+            return mmap.mmap(existing.fileno(), nbytes), Path(directory)
     if directory is None:
         free = available_memory()
         if free is not None and nbytes > free:

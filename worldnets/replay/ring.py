@@ -43,6 +43,8 @@ class Ring:
     ever set.
     """
 
+    changed: np.ndarray | None = None  # a flag for each slot
+
     def __init__(
         self, specs: Mapping[str, Spec], lanes: int, size: int, directory: PathLike | None
     ) -> None:
@@ -69,6 +71,11 @@ class Ring:
             )
             for name, s in self.specs.items()
         }
+
+    def mark(self, slots: np.ndarray) -> None:
+        """Note rows that have changed, if a save in parts is under way."""
+        if self.changed is not None:
+            self.changed[slots] = True
 
     def slots(self, lanes: np.ndarray | int, steps: np.ndarray) -> np.ndarray:
         return lanes * self.size + steps % self.size
@@ -141,6 +148,7 @@ class Ring:
         """Fill the steps `(E, K)` that come next in `lanes` `(E,)`; `commit` makes them visible."""
         self.start[lanes] = np.maximum(self.start[lanes], steps[:, -1] + (1 - self.size))
         slots = self.slots(lanes[:, None], steps).ravel()
+        self.mark(slots)
         if "obs_missing" in rows:
             self.has_placeholders |= rows["obs_missing"].any()
         elif self.has_placeholders:

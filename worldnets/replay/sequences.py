@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from worldnets._base.files import PathLike, user_path
 from worldnets.data.arrays import Rows, as_array, positive
-from worldnets.replay import archive, windows
+from worldnets.replay import archive, parts, windows
 from worldnets.replay.dataset import Batches, CountedBatches
 from worldnets.replay.store import RowStore, sampler_specs
 from worldnets.spaces.batch import Batch
@@ -45,6 +45,7 @@ class SequenceReplay(RowStore):
     torch.Size([2, 4, 3])
     """
 
+    _last_part: str | None = None
     stride = 1
     """Of the recorded frames, where `EpisodeFolder` has filled it."""
 
@@ -159,7 +160,12 @@ class SequenceReplay(RowStore):
     def _tensors(self, rows: Rows, device: Device) -> Any:
         tensors = {name: torch.from_numpy(value) for name, value in rows.items()}
         if device is not None:
-            tensors = {name: value.to(device) for name, value in tensors.items()}
+            # From pinned memory a copy waits for nothing, so the host can draw the next batch.
+            pins = torch.device(device).type == "cuda"
+            tensors = {
+                k: (x.pin_memory() if pins else x).to(device, non_blocking=pins)
+                for k, x in tensors.items()
+            }
         return self._columns.nest(tensors)
 
     def dataset(
@@ -196,6 +202,7 @@ class SequenceReplay(RowStore):
             for name, value in values.items():
                 column = ring.data[name]
                 column[slots] = value.reshape(rows.size, *column.shape[1:])[sources]
+            ring.mark(slots)
             ring.note_edit()
         return len(slots)
 
@@ -221,7 +228,10 @@ class SequenceReplay(RowStore):
         return len(slots)
 
     def save(self, path: PathLike) -> None:
-        """Write the rows, the cursors and the state of sampling to one file, atomically."""
+        """Write the rows, the cursors and the state of sampling to one file, atomically.
+
+        Given a folder that exists, it writes only what has changed since its last save there.
+        """
         with self._ring.lock:
             settings = {"generator": self._rng.bit_generator.state, **self._settings()}
             if self._queue:
@@ -229,7 +239,22 @@ class SequenceReplay(RowStore):
             if self._priorities:
                 settings["prioritized"] = True
             names = [*self._columns.specs, *sampler_specs(self.online, self.prioritized)]
-            archive.write(path, self._columns, self._ring, names, settings)
+            if not (path := user_path(path)).is_dir():
+                archive.write(path, self._columns, self._ring, names, settings)
+                return
+            # Priorities change on rows that are not marked.
+            ring, file = (
+                self._ring,
+                parts.next_path(path, None if self._priorities else self._last_part),
+            )
+            if file.suffix == ".whole" or ring.changed is None:
+                archive.write(
+                    file := file.with_suffix(".whole"), self._columns, ring, names, settings
+                )
+            else:
+                parts.write_changes(file, ring, np.flatnonzero(ring.changed), names, settings)
+            ring.changed, self._last_part = np.zeros(self.capacity, bool), file.name
+            parts.remove_outdated(path)
 
     def _settings(self) -> dict[str, object]:
         return {}
@@ -261,7 +286,9 @@ class SequenceReplay(RowStore):
         prioritized: bool | None,
         options: Callable[[archive.Reader], dict[str, Any]],
     ) -> Self:
-        with open(user_path(path), "rb") as file:
+        path = user_path(path)
+        whole, *changes = (parts.current(path) or [path]) if path.is_dir() else [path]
+        with open(whole, "rb") as file:
             saved = archive.Reader(file, path)
             queued, settings = saved.queue is not None, options(saved)
             # Only what is on is passed, so that a subclass need not know of these keywords.
@@ -277,6 +304,8 @@ class SequenceReplay(RowStore):
                 raise MemoryError(f"Cannot load {path}. {error}") from None
             kept = sampler_specs(queued and replay.online, saved.prioritized and replay.prioritized)
             saved.fill(replay._ring, [*replay._columns.specs, *kept])
+        for later in changes:
+            parts.apply_changes(later, replay._ring, saved)
         saved.warn_of_gaps(replay._ring, replay._columns.specs)
         replay._resume(saved)
         return replay

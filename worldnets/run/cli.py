@@ -17,8 +17,10 @@ import torch
 from worldnets._base.text import printable
 from worldnets._base.version import __version__
 from worldnets.core.registry import list_models
+from worldnets.run.team import joined_team
 
 DEMO = {"source": "pendulum-pixels", "logdir": "outputs", "demo": True, "updates": 1800}
+DEMO["model"] = "dreamer_v3"
 _EXTRAS = ("gymnasium", "matplotlib", "PIL", "pygame")
 _FLAGS = {"obs_keys": "--keys", "action_keys": "--action-keys", "action_space": "--action-space"}
 _FLAGS |= {"alignment": "--alignment", "scaled_actions": "--scaled-actions"}
@@ -65,7 +67,7 @@ def _add_shared(add: Callable[..., object]) -> None:
         "--model",
         "--preset",
         metavar="NAME",
-        help=f"{', '.join(list_models())}; by default dreamer_v3",
+        help=f"{', '.join(list_models())}; by default dreamer_v3, or for fit what suits the data",
     )
     add("--size", help="tiny, or one of the family's published sizes")
     add(
@@ -77,6 +79,7 @@ def _add_shared(add: Callable[..., object]) -> None:
         metavar="FIELD=VALUE",
         help="change the model's config or its recipe",
     )
+    add("--conditions", nargs="*", metavar="KEY", help="keys that steer, and are not predicted")
     add("--batch", "--batch-size", dest="batch_size", type=_count, help="windows in an update")
     add("--length", type=_at_least(int, 2), help="time steps in a window")
     add("--lr", type=_positive, help="the learning rate")
@@ -90,6 +93,10 @@ def _add_shared(add: Callable[..., object]) -> None:
     add("--device", help="by default cuda if there is one, else cpu")
     add("--threads", type=_count, help="of torch")
     add("--accelerate", action=_Switch, help="call wn.accelerate; on by default")
+    add("--compile", action=_Switch, help="torch.compile the loss; takes minutes")
+    add("--capture", action=_Switch, help="run each update as one CUDA graph")
+    add("--bfloat16", action=_Switch, help="learn under autocast")
+    add("--accumulate", type=_count, metavar="PARTS", help="split each batch, to save memory")
     add("--logdir", "--out", help="the run's folder; by default under outputs/")
     add("--resume", action="store_true", help="go on with the run in --logdir")
     add("--save-every", type=_positive, metavar="SECONDS", help="300 by default")
@@ -116,8 +123,26 @@ def _add_fit(add: Callable[..., object]) -> None:
     add("--frames", type=_count, help="of random play; 7,000 by default")
     add("--updates", "--steps", type=_count, help="by default the recipe's")
     add("--seconds", type=_positive, help="a limit; without --updates, they are chosen to fit in")
+    add("--init", metavar="CHECKPOINT", help="fine-tune this model, adapted to the data's spaces")
+    add("--freeze", nargs="+", metavar="PART", help="parts that stay as they are, such as encoder")
+    _add_scoring(add)
+
+
+def _add_scoring(add: Callable[..., object]) -> None:
     add("--context", type=_count, help="steps seen in the evaluation; 5 by default")
     add("--horizon", type=_count, help="steps predicted in the evaluation; 15 by default")
+    add("--cache", action=_Switch, help="keep decoded frames on disk; on by default")
+
+
+def _add_evaluate(add: Callable[..., object]) -> None:
+    add("checkpoint", help="a file, a run's folder, or hf://owner/name")
+    add("source", help="recorded episodes, or a Gymnasium id to play at random")
+    _add_reading(add)
+    _add_scoring(add)
+    add("--stride", type=_count, help="by default the model's")
+    add("--seed", type=_whole, help="0 by default")
+    add("--device", help="by default cuda if there is one, else cpu")
+    add("--logdir", "--out", help="for the report; by default under outputs/")
 
 
 def _add_train(add: Callable[..., object]) -> None:
@@ -134,6 +159,12 @@ def _add_train(add: Callable[..., object]) -> None:
         action="store_true",
         help="the settings of the model's paper, which other flags overrule",
     )
+    add(
+        "--benchmark",
+        choices=["atari100k", "dmc_proprio", "dmc_vision", "crafter"],
+        help="its protocol, as the model's paper runs it; other flags overrule that",
+    )
+    add("--evaluate-every", type=_count, metavar="STEPS", help="by default only at the end")
     add("--steps", type=_count, help="agent steps, over all environments")
     add("--envs", type=_count, help="environments that step together")
     add("--train-ratio", type=_positive, help="replayed time steps for each agent step")
@@ -141,13 +172,10 @@ def _add_train(add: Callable[..., object]) -> None:
     add("--online", action=_Switch, help="replay each new step soon")
     add("--episodes", type=_count, help="of the final evaluation; 10 by default")
     add("--evaluation", choices=["mode", "sample"], help="of the policy; mode by default")
-    add("--compile", action=_Switch, help="torch.compile the loss; takes minutes")
-    add("--capture", action=_Switch, help="run each update as one CUDA graph")
-    add("--bfloat16", action=_Switch, help="learn under autocast")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """Of all four commands. What no flag sets comes from the model's recipe."""
+    """Of all commands. What no flag sets comes from the model's recipe."""
     parser = _Parser(prog="worldnets", description="Fit, train and inspect world models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -155,6 +183,7 @@ def make_parser() -> argparse.ArgumentParser:
         "demo": "fit a model to a pendulum's frames, and draw its predictions in outputs/",
         "fit": "train a model on recorded episodes or random play, and evaluate it",
         "train": "train an agent; Ctrl-C saves the run, and --resume continues it",
+        "evaluate": "score a saved model on any episodes, and write a report",
         "inspect": "show a dataset, a checkpoint or a run",
     }
     add = {
@@ -167,6 +196,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_fit(add["fit"])
     _add_fit(add["demo"])
     _add_train(add["train"])
+    _add_evaluate(add["evaluate"])
     _add_reading(add["inspect"])
     for each in add.values():
         each("--debug", action="store_true", help="show the traceback of an error")
@@ -205,7 +235,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
         given = DEMO | given | {"command": "fit", "overwrite": "logdir" not in given}
     try:
         command = importlib.import_module(f"worldnets.run.{given['command']}_command")
-        return 0 if command.run(given) else 130
+        with joined_team(given.get("device")) as team:
+            return 0 if command.run(given, team) else 130
     except KeyboardInterrupt:
         return 130
     except Exception as error:

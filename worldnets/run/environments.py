@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -35,21 +36,31 @@ class PendulumPixels(gym.ObservationWrapper):
 
 
 class Crafter(gym.Env):
-    """The `crafter` package (Hafner 2022) behind Gymnasium's interface."""
+    """The `crafter` package (Hafner 2022) behind Gymnasium's interface.
 
-    observation_space, action_space = _FRAMES, gym.spaces.Discrete(17)
+    Args:
+        side: Of the map. A random player never gets far, and half the usual 64 is quicker to make.
+    """
+
+    observation_space = _FRAMES
+
+    def __init__(self, side: int = 32) -> None:
+        self.side, self.action_space = side, gym.spaces.Discrete(17)
+        self.achievements: list[dict[str, int]] = []  # of each episode that has ended
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        # A random player never gets far, and a quarter of the usual map is much quicker to make.
         crafter = _extra("crafter", "examples", "crafter")
-        self.game = crafter.Env(area=(32, 32), seed=int(self.np_random.integers(2**31)))
+        self.game = crafter.Env(
+            area=(self.side, self.side), seed=int(self.np_random.integers(2**31))
+        )
         return self.game.reset(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         image, reward, done, info = self.game.step(action)
+        self.achievements += [info["achievements"]] * bool(done)
         dead = info["discount"] == 0
         return image, reward, dead, done and not dead, {}
 
@@ -97,28 +108,34 @@ def make_env(name: str, **options: Any) -> gym.Env:
     return gym.make(name, **options)
 
 
-def make_vector_env(
-    name: str, count: int, pixels: bool = False, repeat: int = 1, frame_stack: int = 1
-) -> gym.vector.VectorEnv:
-    """`count` environments for an agent. With `pixels`, they show stacks of 64x64 renderings."""
+def observed_env(name: str, repeat: int, pixels: bool = False) -> gym.Env:
+    """An environment that ends, and holds each action. With `pixels` it shows 64x64 renderings."""
 
     def shrink(frame: np.ndarray) -> np.ndarray:
         return np.asarray(Image.fromarray(frame).resize((64, 64), Image.Resampling.BOX))
 
-    def make() -> gym.Env:
-        env = make_env(name, **({"render_mode": "rgb_array"} if pixels else {}))
-        if getattr(env.spec, "max_episode_steps", None) is None:  # an evaluation has to end
-            env = gym.wrappers.TimeLimit(env, _LONGEST_EPISODE)
-        env = Repeat(env, repeat)
-        if pixels and name not in OWN:
-            env = gym.wrappers.TransformObservation(
-                gym.wrappers.AddRenderObservation(env), shrink, _FRAMES
-            )
-        if frame_stack > 1 and env.observation_space == _FRAMES:
-            env = gym.wrappers.FrameStackObservation(env, frame_stack)
-        return env
+    env = make_env(name, **({"render_mode": "rgb_array"} if pixels else {}))
+    if getattr(env.spec, "max_episode_steps", None) is None:  # an evaluation has to end
+        env = gym.wrappers.TimeLimit(env, _LONGEST_EPISODE)
+    env = Repeat(env, repeat)
+    if pixels and name not in OWN:
+        return gym.wrappers.TransformObservation(
+            gym.wrappers.AddRenderObservation(env), shrink, _FRAMES
+        )
+    return env
 
-    return gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
+
+def make_vector_env(
+    make: Callable[[], gym.Env], count: int, frame_stack: int = 1
+) -> gym.vector.SyncVectorEnv:
+    """`count` environments for an agent. Those that show 64x64 frames show stacks of them."""
+
+    def stacked() -> gym.Env:
+        env = make()
+        is_stacked = frame_stack > 1 and env.observation_space == _FRAMES
+        return gym.wrappers.FrameStackObservation(env, frame_stack) if is_stacked else env
+
+    return gym.vector.SyncVectorEnv([stacked] * count, autoreset_mode="SameStep")
 
 
 def episode_length(name: str, repeat: int) -> int | None:

@@ -1,7 +1,6 @@
 """`worldnets fit` and `worldnets demo`: a model on recorded episodes or on random play."""
 
 import dataclasses
-import json
 import time
 from argparse import Namespace
 from collections.abc import Mapping
@@ -9,155 +8,153 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from worldnets._base.files import atomic_path
-from worldnets._base.text import file_stems
 from worldnets.core.model import Model
 from worldnets.evaluation import Report, diagnose, evaluate, plots
 from worldnets.fast import accelerate
 from worldnets.io import load
-from worldnets.run import setup, sources
-from worldnets.run.folder import RunFolder, newest
+from worldnets.run import cache, choices, pages, setup, sources
+from worldnets.run.folder import newest
 from worldnets.run.journal import Journal
 from worldnets.run.loops import fit
+from worldnets.run.team import Team
 from worldnets.run.work import updates_within
 from worldnets.training import numel
 from worldnets.training.recipe import Recipe
 
-_DEFAULTS = {"frames": 7000, "context": 5, "horizon": 15, "stride": 1, "hide": []}
-_DEFAULTS |= dict.fromkeys((*sources.READING, "resize", "seconds"))
-_TINY_SECONDS = 900  # a tiny model that needs longer is not what its user waits for
+DEFAULTS = {"frames": 7000, "context": 5, "horizon": 15, "stride": 1, "hide": [], "cache": True}
+DEFAULTS |= dict.fromkeys((*sources.READING, "resize", "seconds", "init", "freeze"))
+_TINY_SECONDS = 780  # with reading and reporting, a quarter of an hour
 _CHECKS, _CHECK_WINDOWS = 4, 32  # evaluations on the way, and their size
 
 
-def run(given: Mapping[str, Any]) -> bool:
+def run(given: Mapping[str, Any], team: Team) -> bool:
     """Whether it came to its end."""
     started, given = time.monotonic(), dict(given)
     if "source" not in given and not given.get("resume"):
         raise ValueError("Name the episodes to fit, or a Gymnasium id to play at random.")
-    if sources.is_recorded(source := given.get("source", "")) and source:
-        given["source"] = str(Path(source).expanduser().resolve(strict=True))
-    path = setup.choose_folder(given, f"fit-{Path(source).name}", "dreamer_v3")
-    args = setup.resolve(given, _DEFAULTS, path)
-    with RunFolder(path) as folder:
-        setup.resolve(given, _DEFAULTS, path)  # again, now that no other process can start here
-        data, saved = sources.read(args, path), newest(path) if args.resume else None
-        _keep_split(args, data)
-        window = min(sources.usual_window(x, args.context + args.horizon) for x in data[:2])
-        context = (
-            args.context
-            if window == args.context + args.horizon
-            else min(args.context, window // 2)
+    if "source" in given:
+        given["source"] = sources.resolved(given["source"])
+    path = setup.choose_folder(given, f"fit-{Path(given.get('source', '')).name}", "dreamer_v3")
+    with setup.opened(given, DEFAULTS, path, team) as (args, folder):
+        saved = newest(path) if args.resume else None
+        model, data = _model_and_data(args, given, path, is_resumed=bool(saved))
+        accelerate(model.to(args.device), args.accelerate)
+        recipe, window = (
+            _recipe(args, given, model),
+            sources.window(data, args.context, args.horizon),
         )
-        model = accelerate(
-            (load(path) if saved else _new_model(args, data)).to(args.device), args.accelerate
+        optimizer, saving = (
+            recipe.make_optimizer(model),
+            {"save_every": args.save_every, "seconds": args.seconds},
         )
-        if "updates" in given and "seconds" not in given:
-            args.seconds = None
-        recipe = setup.with_flags(model.recipe, args)
-        if "updates" not in (vars(args) | args.changes) and (args.seconds or args.size == "tiny"):
-            affordable = updates_within(args.seconds or _TINY_SECONDS, model, recipe)
-            recipe = dataclasses.replace(recipe, updates=min(recipe.updates, affordable))
-        optimizer = recipe.make_optimizer(model)
+        learn = setup.make_learner(args, model, optimizer, team)
         journal = Journal(
-            folder,
-            model,
-            optimizer,
-            data.train,
-            keeps_replay=False,
-            save_every=args.save_every,
-            seconds=args.seconds,
+            folder, model, optimizer, data.train, keeps_replay=False, team=team, **saving
         )
-        if saved:
-            journal.restore(saved[0])
-        folder.write_settings(setup.settings_of(args, recipe))
-        print(f"{args.model}: {numel(model):,} parameters on {args.device}")
+        journal.start(saved and saved[0], args.seed)
+        if team.leads:
+            folder.write_settings(setup.settings_of(args, recipe))
+        print(f"{args.model}: {numel(model):,} parameters on {args.device}", flush=True)
 
         def score(windows: int) -> Report:
             report = evaluate(
-                model,
-                data.held_out,
-                context,
-                window - context,
-                windows,
-                probe=windows > _CHECK_WINDOWS,
+                model, data.held_out, *window, windows, probe=windows > _CHECK_WINDOWS
             )
             journal.write({f"held_out/{key}": report.ratio(key) for key in report.errors})
             return report
 
-        checks = [
-            i / _CHECKS for i in range(1, _CHECKS) if i / _CHECKS > journal.done(recipe.updates)
-        ]
-
-        def check(done: float) -> None:
-            if checks and checks[0] <= done < 1:
-                checks.pop(0)
+        def check(_: float) -> None:
+            if (
+                journal.steps % max(recipe.updates // _CHECKS, 1) == 0
+                and journal.done(recipe.updates) < 0.9
+            ):
                 score(_CHECK_WINDOWS)
 
         journal.on_step = check
         with closing(journal):
             with journal.running():
-                fit(model, data.train, recipe, optimizer=optimizer, progress=journal)
+                features = cache.features_folder(data.cache, model)
+                fit(
+                    model,
+                    data.train,
+                    recipe,
+                    optimizer=optimizer,
+                    progress=journal,
+                    learn=learn,
+                    cache=features,
+                )
             if journal.stopped:
                 print(f"Saved {journal.updates:,} updates. Continue with: --resume --logdir {path}")
                 return False
+            if not team.leads:
+                return True
             print(report := score(256))
-        _write(
-            report,
-            journal,
-            Path(args.source).name if sources.is_recorded(args.source) else args.source,
-            path,
-        )
-        trained_on = evaluate(model, data.train, context, window - context, 128, probe=False)
-        findings = "\n".join(f"- {x.text}" for x in diagnose(report, trained_on, data.has_action))
-        _write_text(path / "diagnosis.txt", findings)
+        trained_on = evaluate(model, data.train, *window, 128, probe=False)
+        findings = [x.text for x in diagnose(report, trained_on, data.has_action)]
+        _write(report, findings, journal, setup.settings_of(args, recipe))
     seconds = time.monotonic() - started
     print(f"Trained for {journal.updates:,} updates, and wrote {path} in {seconds:.0f} s")
-    print(f"\nDiagnosis\n{findings}")
+    print("\nDiagnosis", *(f"- {x}" for x in findings), sep="\n")
     return True
 
 
-def _keep_split(args: Namespace, data: sources.Data) -> None:
-    """A run that went on with other episodes could be tested on those that it had trained on."""
-    if sources.is_recorded(args.source):
-        found = sources.digest(data)
-        if vars(args).setdefault("split", found) != found:
-            raise ValueError(
-                f"The episodes in {args.source} have changed since this run began. Restore them, "
-                "or start another run with --logdir."
-            )
+def _model_and_data(
+    args: Namespace, given: Mapping[str, Any], path: Path, is_resumed: bool
+) -> tuple[Model, sources.Data]:
+    start = None if is_resumed or not args.init else choices.starting_model(args, given)
+    data = sources.read(args, path, is_open=not (is_resumed or start or "model" in given))
+    # A run that went on with other episodes could be tested on those that it had trained on.
+    if (
+        sources.is_recorded(args.source)
+        and vars(args).setdefault("split", found := sources.digest(data)) != found
+    ):
+        raise ValueError(
+            f"The episodes in {args.source} have changed since this run began. Restore them, or "
+            "start another run with --logdir."
+        )
+    if is_resumed:
+        model = load(path)
+    elif start is not None:
+        model = choices.adapted(start, args, data)
+    else:
+        choices.complete(args, given, data)
+        # One that learns without a decoder gets one too, which only looks on, for the pictures.
+        heads = {"reward": data.has_reward, "continuation": data.has_terminal, "decoder": True}
+        spaces = sources.observed_space(data.train, args.hide), data.train.action_space
+        parts = {"data": data.train, "conditions": args.conditions}
+        model = setup.build_model(args, *spaces, Recipe, parts, **heads)
+    choices.freeze(model, args.freeze or ())
+    return model, data
 
 
-def _new_model(args: Namespace, data: sources.Data) -> Model:
-    """One that learns without a decoder gets one too, which only looks on, for the pictures."""
-    heads = {"reward": data.has_reward, "continuation": data.has_terminal, "decoder": True}
-    space = sources.observed_space(data.train, args.hide)
-    return setup.build_model(args, space, data.train.action_space, Recipe, **heads)
+def _recipe(args: Namespace, given: Mapping[str, Any], model: Model) -> Recipe:
+    if "updates" in given and "seconds" not in given:
+        args.seconds = None
+    recipe = setup.with_flags(model.recipe, args)
+    if "updates" in (vars(args) | args.changes) or not (args.seconds or args.size == "tiny"):
+        return recipe
+    affordable = updates_within(args.seconds or _TINY_SECONDS, model, recipe)
+    return dataclasses.replace(recipe, updates=min(recipe.updates, affordable))
 
 
-def _write(report: Report, journal: Journal, source: str, folder: Path) -> None:
-    """The errors as JSON and as a plot, the losses, and a strip and a GIF of each observed key."""
-    errors = {key: {k: x.tolist() for k, x in each.items()} for key, each in report.errors.items()}
-    _write_text(folder / "report.json", json.dumps(errors, indent=1))
-    if report.embedding is not None:
-        _write_text(folder / "embedding.json", json.dumps(report.embedding._asdict(), indent=1))
-    report.plot().save(folder / "errors.png")
+def _write(
+    report: Report, findings: list[str], journal: Journal, settings: Mapping[str, Any]
+) -> None:
+    folder, source = journal.folder.path, sources.short_name(settings["source"])
+    pictures = pages.write_report(report, source, "held-out episodes", folder)
     names = dict.fromkeys(
-        k for record in journal.records for k in record if k.startswith(("loss", "held_out"))
+        k for x in journal.records for k in x if k.startswith(("loss", "held_out"))
     )
     caption = "held_out: the prediction's error over the better trivial baseline's."
-    plots.history(
-        {name: journal.series(name) for name in names}, "Losses", caption, "updates"
-    ).save(folder / "losses.png")
-    keys = [key for key in errors if key.startswith("obs")] or list(errors)
-    labels = [f"{source} {key.removeprefix('obs/')}" if len(keys) > 1 else source for key in keys]
-    for key, label, name in zip(
-        keys, labels, file_stems(labels, ["errors", "losses"]), strict=True
-    ):
-        stem, title = folder / name, f"{label}, held-out episodes"
-        report.draw(key, title=title).save(f"{stem}.png")
-        report.draw(key, title=title, animated=True).save(f"{stem}.gif")
-
-
-def _write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_text(f"{text}\n", "utf-8")
+    losses = plots.history({k: journal.series(k) for k in names}, "Losses", caption, "updates")
+    losses.save(folder / "losses.png")
+    pages.write_text(folder / "diagnosis.txt", "\n".join(f"- {x}" for x in findings))
+    shown = {
+        **settings,
+        "source": source,
+        "split": None,
+        "init": settings["init"] and Path(settings["init"]).name,
+    }
+    pages.write_page(
+        folder, f"{settings['model']} on {source}", findings, report, [*pictures, losses], shown
+    )

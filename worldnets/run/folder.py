@@ -5,7 +5,6 @@ metrics.jsonl   one line for each record
 saves/<n>/      model.safetensors, state.pt, and for an agent its replay
 """
 
-import errno
 import json
 import shutil
 from collections.abc import Callable, Mapping
@@ -15,8 +14,9 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from worldnets._base.files import atomic_path, flush_folder, lock
+from worldnets._base.files import atomic_path, flush_folder, lock_if_possible
 from worldnets.io.folders import OLD_CHECKPOINT, SAVES, read_state, saves
+from worldnets.run.team import Team
 
 SETTINGS, METRICS, STATE, REPLAY = "run.json", "metrics.jsonl", "state.pt", "replay"
 
@@ -31,15 +31,12 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._held = open(self.path / ".lock", "ab")
         try:
-            lock(self._held, wait=False)
+            lock_if_possible(self._held, wait=False)
         except (BlockingIOError, PermissionError):
             self._held.close()
             raise ValueError(
                 f"{self.path} is in use by another run. Wait for it, or choose another --logdir."
             ) from None
-        except OSError as error:  # some clusters' file systems have no locks
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -50,21 +47,30 @@ class RunFolder:
         with atomic_path(self.path / SETTINGS) as temporary:
             temporary.write_text(json.dumps(settings, indent=1), "utf-8")
 
-    def save(self, writers: Mapping[str, Callable[[Path], object]]) -> None:
-        """Write a file with each of `writers`. One rename then makes them all the newest save."""
-        root, before = self.path / SAVES, saves(self.path)
+    def save(self, writers: Mapping[str, Callable[[Path], object]], team: Team) -> None:
+        """Each rank writes a file with each of its `writers`. One rename makes them all current."""
+        root, before, failure = self.path / SAVES, saves(self.path), None
         partial = root / "partial"
-        shutil.rmtree(partial, ignore_errors=True)
+        if team.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+        team.gather(None)
         try:
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)
             for name, write in writers.items():
                 write(partial / name)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
+            failure = str(error).rstrip(".")
+        if failures := [x for x in team.gather(failure) if x is not None]:
             shutil.rmtree(partial, ignore_errors=True)
             kept = " The earlier save is whole; go on from it with --resume." if before else ""
-            raise OSError(f"Cannot save in {self.path}: {str(error).rstrip('.')}.{kept}") from None
-        partial.rename(root / str(int(before[-1].name) + 1 if before else 0))
-        flush_folder(root)
+            raise OSError(f"Cannot save in {self.path}: {failures[0]}.{kept}")
+        if team.leads:
+            self._publish(partial, before)
+        team.gather(None)
+
+    def _publish(self, partial: Path, before: list[Path]) -> None:
+        partial.rename(partial.with_name(str(int(before[-1].name) + 1 if before else 0)))
+        flush_folder(partial.parent)
         for old in before:
             shutil.rmtree(old, ignore_errors=True)
         if (self.path / OLD_CHECKPOINT).exists():

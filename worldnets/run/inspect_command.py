@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worldnets._base.hub import local_path
 from worldnets._base.text import printable
 from worldnets.core.saveable import KINDS, SPACES, Description, Saveable, spaces_of
 from worldnets.io import load
@@ -12,11 +13,12 @@ from worldnets.layers.inspection import summary
 from worldnets.replay import EpisodeFolder
 from worldnets.run.folder import newest, read_metrics, read_settings
 from worldnets.run.sources import reading_options
+from worldnets.run.team import Team
 
 
-def run(given: Mapping[str, Any]) -> bool:
+def run(given: Mapping[str, Any], team: Team) -> bool:
     """Print it."""
-    path = Path(given["path"]).expanduser()
+    path = local_path(given["path"], "dataset")
     path.stat()  # for Python's own error about a missing file
     if path.is_dir() and (settings := read_settings(path)) is not None:
         _run(path, settings)

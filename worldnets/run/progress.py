@@ -23,22 +23,22 @@ class Progress:
         self.seconds, self.elapsed = seconds, 0.0
         self.steps = self.updates = 0
         self.stopped = False
+        self._is_shown: bool | None = None
         self._shown: dict[str, str] = {}
 
     def until(self, total: int, unit: str) -> Iterator[float]:
         """Yields the fraction that is done, until `steps` reaches `total`."""
         started = time.monotonic() - self.elapsed
-        with meter("Training", total, unit, self.steps) as bar:
-            while (
-                not self.stopped
-                and self.steps < total
-                and self.elapsed < (self.seconds or math.inf)
-            ):
+        with meter("Training", total, unit, self.steps, self._is_shown) as bar:
+            while self.steps < total and self._goes_on():
                 yield self.done(total)
                 self.elapsed = time.monotonic() - started
                 self.after_step(self.done(total))
                 bar.set_postfix(self._shown, refresh=False)
                 bar.update(self.steps - bar.n)
+
+    def _goes_on(self) -> bool:
+        return not self.stopped and self.elapsed < (self.seconds or math.inf)
 
     def done(self, total: int) -> float:
         """The fraction of the steps."""

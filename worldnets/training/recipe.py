@@ -1,7 +1,8 @@
 """How a family trains."""
 
 import math
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -10,6 +11,8 @@ from worldnets._base.settings import Settings
 from worldnets.training.adam import Adam
 from worldnets.training.laprop import LaProp
 from worldnets.training.muon import Muon
+
+Schedule = Literal["constant", "decay", "cosine"]
 
 
 class Recipe(Settings):
@@ -32,14 +35,14 @@ class Recipe(Settings):
     """The time steps of a window."""
     updates: int = 2000
     """How long `fit` trains by default."""
-    schedule: Literal["constant", "decay", "cosine"] = "decay"
+    schedule: Schedule = "decay"
     """See `rate`."""
 
-    def rate(self, done: float) -> float:
+    def rate(self, done: float, schedule: Schedule | None = None) -> float:
         """The factor on the learning rate when the fraction `done` of the training is over."""
-        if self.schedule == "cosine":
+        if (schedule := schedule or self.schedule) == "cosine":
             return min(100 * done + 0.01, (1 + math.cos(math.pi * done)) / 2)
-        return min(1.0, 2 - 2 * done) if self.schedule == "decay" else 1.0
+        return min(1.0, 2 - 2 * done) if schedule == "decay" else 1.0
 
     def make_optimizer(self, module: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         """For all of the module's weights."""
@@ -71,6 +74,46 @@ class AgentRecipe(Recipe):
     frame_stack: int = 1
     """How many rendered frames make an observation, for a model without memory."""
 
+    model_lr: float | None = None
+    """The model's own rate. `lr` and `schedule` are then those of the actor and the critic."""
+    model_optimizer: Literal["muon"] | None = None
+    """For the model's matrices, beside an `optimizer` of "laprop"."""
+    model_schedule: Schedule | None = None
+    entropy_weight: float = 3e-4
+    choice_entropy_weight: float = 3e-4
+    """For actions that are all discrete. At a high rate, logits saturate without more."""
+    shapes_features: bool = True
+    """Whether the critic's loss on replayed steps trains the model too."""
+    backprop: bool = False
+    """Whether an actor of continuous actions learns through the dynamics, not by REINFORCE."""
+
+    def make_optimizer(self, module: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
+        """For an agent. The groups of its `model` have the entry "is_model", if they are apart."""
+        if self.model_lr is None or not hasattr(module, "model"):
+            return super().make_optimizer(module, lr)
+        lr, own = self.lr if lr is None else lr, list(module.get_submodule("model").parameters())
+        rest = {
+            "params": [x for name, x in module.named_parameters() if not name.startswith("model.")]
+        }
+        first = {"params": own, "lr": self.model_lr * lr / self.lr, "is_model": True}
+        optimizer: torch.optim.Optimizer
+        if self.optimizer == "laprop" and self.model_optimizer:
+            optimizer = Muon(own, self.model_lr * lr / self.lr, warmup=self.warmup)
+            for group in optimizer.param_groups:
+                group["is_model"] = True
+            optimizer.add_param_group(rest | {"lr": lr, "betas": (0.9, 0.999)})
+        elif self.optimizer == "laprop":
+            optimizer = LaProp([first, rest], lr, warmup=self.warmup, heads_of=module)
+        elif self.optimizer == "adam" and not self.model_optimizer:
+            options = {"eps": self.eps, "weight_decay": self.weight_decay}
+            optimizer = Adam([first | {"clip_set": "model"}, rest], lr, clip=self.clip, **options)
+        else:
+            return super().make_optimizer(module, lr)
+        optimizer.register_load_state_dict_pre_hook(
+            partial(_as_one_group, list(module.parameters()))
+        )
+        return optimizer
+
     def updates_due(self, steps: int) -> float:
         """How many updates there should have been after so many decisions."""
         first = self.random_steps or self.batch_size * self.length
@@ -78,3 +121,12 @@ class AgentRecipe(Recipe):
             return 0
         counted = steps if self.random_steps else steps - first
         return counted * self.train_ratio / (self.batch_size * self.length)
+
+
+def _as_one_group(
+    weights: list[Any], optimizer: torch.optim.Optimizer, state: dict[str, Any]
+) -> None:
+    """A state that has one group for all weights goes on with its own settings, as it was."""
+    if len(state["param_groups"]) == 1:
+        state["param_groups"] = [optimizer.param_groups[-1] | state["param_groups"][0]]
+        optimizer.param_groups[:] = [optimizer.param_groups[-1] | {"params": weights}]

@@ -1,11 +1,14 @@
 """Standardisation by the statistics of all the data that a model has trained on."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from worldnets.functional import upcast
 from worldnets.training.joined import joined
 
+_FARTHEST = 10.0  # deviations
 _WIDEST = 1024  # wider rows are a network's features, which have no stray values
 
 
@@ -55,10 +58,15 @@ class Standardizer(nn.Module):
         self.variance.copy_(upcast(self.variance).lerp(variance, weight) + between)
         self.mean.copy_(upcast(self.mean).lerp(mean, weight))
 
+    @property
+    def deviation(self) -> Tensor:
+        """`(width)`. A value that has never varied keeps its units."""
+        return torch.where(
+            self.variance > 1e-12 * (1 + self.mean.square()), self.variance, 1
+        ).sqrt()
+
     def forward(self, x: Tensor) -> Tensor:
-        # A value that has never varied keeps its units.
-        varies = self.variance > 1e-12 * (1 + self.mean.square())
-        return ((x - self.mean) * torch.where(varies, self.variance, 1).rsqrt()).to(x.dtype)
+        return ((x - self.mean) / self.deviation).to(x.dtype)
 
 
 def _drawn_in(rows: Tensor, used: Tensor) -> Tensor:
@@ -69,3 +77,46 @@ def _drawn_in(rows: Tensor, used: Tensor) -> Tensor:
     low, high = ordered[len(rows) // 50], ordered[-1 - len(rows) // 50]
     reach = torch.where(high > low, 10 * (high - low), torch.inf)
     return rows.clamp(low - reach, high + reach)
+
+
+class Whitener(Standardizer):
+    """`(*B, width)` to z-scores, followed by what is new in each, given those before it.
+
+    The second half shows small differences between large inputs, as of a target and its joint.
+    """
+
+    correlation: Tensor
+    whitening: Tensor
+
+    def __init__(self, width: int, of: object = None) -> None:
+        super().__init__(width, of)
+        self.register_buffer("correlation", torch.eye(width))
+        self.register_buffer("whitening", torch.eye(width))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.eye_(self.correlation)
+        nn.init.eye_(self.whitening)
+
+    def update(self, x: Tensor, counts: Tensor | None = None) -> None:
+        if not (self.training and torch.is_grad_enabled()):
+            return
+        before = self.count.clone()
+        super().update(x, counts)
+        z = upcast(super().forward(x.detach())).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
+        z = joined((z if counts is None else z * counts[..., None]).flatten(0, -2))
+        added, identity = self.count - before, torch.eye(len(self.mean), device=z.device)
+        with torch.autocast(z.device.type, enabled=False) if not z.is_meta else nullcontext():
+            # Early batches were scored by statistics that have moved since, so they count less.
+            rate = (4 * added / self.count.clamp(min=1)).clamp(max=1)
+            correlation = upcast(self.correlation).lerp(z.T @ z / added.clamp(min=1), rate)
+            root = torch.linalg.cholesky_ex(correlation + 1e-3 * identity).L
+            self.whitening.copy_(
+                torch.linalg.solve_triangular(root, identity.to(root), upper=False)
+            )
+        self.correlation.copy_(correlation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = super().forward(x)
+        new = (z @ self.whitening.clone().T).to(z.dtype)
+        return torch.cat((z, new), -1).clamp(-_FARTHEST, _FARTHEST)

@@ -22,7 +22,8 @@ PAPERS: dict[str, dict[str, object]] = {
     "dreamer_v2": {"size": "published"},
     "dreamer_v3_2023": {"size": "XL", "evaluation": "sample"},
     **{name: {"size": "200m", **_NATURE} for name in ("dreamer_v3", "transformer", "state_space")},
-    "r2dreamer": {"size": "200m", **_NATURE},
+    "dreamer_v3/dmc_proprio": {"size": "1m"},
+    "r2dreamer": {"size": "12m", **_NATURE},
 }
 
 OLD_READERS.append(read_agent)

@@ -1,14 +1,28 @@
 """How each Dreamer trains."""
 
 import dataclasses
+from typing import Any
 
 from worldnets.models.dreamer.presets import Config
 from worldnets.training.recipe import AgentRecipe, Recipe
 
-_V1 = Recipe(lr=6e-4, eps=1e-7, clip=100, batch_size=50, length=50)
-_V2 = Recipe(lr=2e-4, eps=1e-5, clip=100, batch_size=16, length=50)
-_V3_2023 = Recipe(lr=1e-4, clip=1000, length=64)
-_V3 = Recipe(optimizer="laprop", lr=4e-5, warmup=1000, length=64)
+_V1 = Recipe(lr=6e-4, eps=1e-7, clip=100, batch_size=50, length=50, updates=200_000)
+_V2 = Recipe(lr=2e-4, eps=1e-5, clip=100, batch_size=16, length=50, updates=200_000)
+_V3_2023 = Recipe(lr=1e-4, clip=1000, length=64, updates=200_000)
+_V3 = Recipe(optimizer="laprop", lr=4e-5, warmup=1000, length=64, updates=200_000)
+_OLDER_AGENTS: dict[Recipe, dict[str, Any]] = {
+    _V1: {"lr": 8e-5, "train_ratio": 500, "random_steps": 2500, "entropy_weight": 0.0},
+    _V2: {"lr": 4e-5, "train_ratio": 50, "random_steps": 50_000, "entropy_weight": 1e-4}
+    | {"choice_entropy_weight": 1e-3},
+}
+_TINY_AGENT = AgentRecipe(
+    optimizer="laprop",
+    lr=2e-3,
+    warmup=50,
+    model_optimizer="muon",
+    model_lr=1.5e-3,
+    choice_entropy_weight=0.01,
+)
 
 
 def of(config: Config) -> Recipe:
@@ -21,16 +35,21 @@ def of(config: Config) -> Recipe:
 
 
 def of_agent(config: Config) -> AgentRecipe:
-    """DreamerV3's, or the one for a laptop."""
+    """That of the paper which `config` follows, or the one for a laptop."""
     if config.tiny:
         # With no decoder updates are cheaper, and the policy settles before it has met every end.
         steps = 24_000 if config.objective == "reconstruction" else 40_000
-        return AgentRecipe(optimizer="laprop", lr=2e-3, warmup=100, steps=steps)
-    return AgentRecipe(
-        **dataclasses.asdict(dataclasses.replace(of(config), schedule="constant")),
-        steps=1_000_000,
-        envs=16,
-        train_ratio=32,
-        capacity=5_000_000,
-        online=True,
-    )
+        return dataclasses.replace(_TINY_AGENT, steps=steps)
+    model = of(config)
+    shared = dataclasses.asdict(model) | {"schedule": "constant", "steps": 1_000_000}
+    if model in (_V1, _V2):
+        return AgentRecipe(
+            **shared | _OLDER_AGENTS[model],
+            model_lr=model.lr,
+            envs=1,
+            backprop=True,
+            shapes_features=False,
+            capacity=2_000_000,
+        )
+    own = {"lr": 3e-5, "model_lr": model.lr, "shapes_features": False} if model == _V3_2023 else {}
+    return AgentRecipe(**shared | own, envs=16, train_ratio=32, capacity=5_000_000, online=True)

@@ -23,7 +23,7 @@ from worldnets.objectives.own import Objective
 from worldnets.observations.actions import Clip, with_old_clipping
 from worldnets.spaces import Vector
 from worldnets.spaces.batch import Batch
-from worldnets.training.recipe import Recipe
+from worldnets.training.recipe import AgentRecipe, Recipe
 
 _HEADS = "reward", "continuation"
 
@@ -209,7 +209,29 @@ class Dreamer4(Family):
             return Recipe(
                 optimizer="muon", lr=8e-4, warmup=20, batch_size=16, length=6, updates=4000
             )
-        return Recipe(lr=1e-4, weight_decay=0.01, clip=1, length=64)
+        return Recipe(lr=1e-4, weight_decay=0.01, clip=1, length=64, updates=200_000)
+
+    @property
+    def agent_recipe(self) -> AgentRecipe:
+        """The critic's gradient would drown the denoiser's, so it trains no features."""
+        if not self.config.tiny:
+            shared = dataclasses.asdict(self.recipe) | {
+                "schedule": "constant",
+                "shapes_features": False,
+            }
+            return AgentRecipe(
+                **shared, steps=1_000_000, envs=16, train_ratio=32, capacity=5_000_000
+            )
+        own: Any = {"model_optimizer": "muon", "model_lr": self.recipe.lr, "shapes_features": False}
+        return AgentRecipe(
+            optimizer="laprop",
+            lr=2e-3,
+            warmup=50,
+            batch_size=16,
+            length=6,
+            choice_entropy_weight=0.01,
+            **own,
+        )
 
     @property
     def head_arguments(self) -> dict[str, Any]:

@@ -82,6 +82,14 @@ class DinoConfig(Shared):
     extra_weight: float = 1.0
     """Of the other keys in a goal's cost."""
 
+    authors: bool = False
+    """As in their code: the encoder's positions are scaled by DINOv2's own rule, not that of
+    transformers, and a goal's other keys are compared with the first token alone."""
+    normalize_others: bool = True
+    """Turn the keys that are no images into z-scores, by the statistics of the training batches."""
+    crop: int | None = None
+    """First resize each frame's short side to this, and cut out the central square."""
+
     # The frozen ViT. Pretrained weights set these.
     patch: int = 14
     encoder_size: int = 518
@@ -101,7 +109,7 @@ LEWM_SIZES: dict[str, dict[str, Any]] = {
 }
 DINO_SIZES: dict[str, dict[str, Any]] = {
     "tiny": _TINY | {"width": 128, "head_dim": 32, "hidden": 256, "image_size": 56, "history": 2},
-    "published": {},
+    "published": {"authors": True, "crop": 224},
 }
 
 

@@ -13,6 +13,7 @@ from worldnets._base.files import PathLike
 from worldnets._base.settings import by_size
 from worldnets.core.model import Draw
 from worldnets.core.parts import Losses, Parts, Steps, take_parts
+from worldnets.core.saveable import Description
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite, by_key, evaluating, learns
 from worldnets.layers.norm import LayerNorm
@@ -22,7 +23,7 @@ from worldnets.models.jepa.config import DINO_SIZES, DinoConfig, dino_recipe
 from worldnets.models.jepa.dinov2 import PatchTokens, read_dinov2
 from worldnets.models.jepa.networks import adapter, causal
 from worldnets.observations import keys
-from worldnets.observations.images import as_pictures
+from worldnets.observations.images import as_pictures, resized
 from worldnets.observations.own import encode_with, output_width
 from worldnets.spaces import Image, Schema
 from worldnets.spaces.batch import Batch
@@ -147,6 +148,11 @@ class DinoWM(JEPA):
         module = encoder if isinstance(encoder, nn.Module) else None
         return cls(obs_space, action_space, config, encoder=module, **parts)
 
+    @classmethod
+    def upgraded(cls, description: Description) -> Description:
+        """So that a model from before these fields does not pass for one that has them."""
+        return description | {"config": {"authors": False, "crop": None} | description["config"]}
+
     def _own_parts(self, obs_space: Schema) -> dict[str, Any]:
         return super()._own_parts(obs_space) | {"encoder": self.encoder}
 
@@ -215,7 +221,8 @@ class DinoWM(JEPA):
         )
         costs = [upcast(cameras[key] - x).square().mean((-2, -1)) for key, x in seen.items()]
         if others is not None:
-            errors = upcast(tokens[..., self.visual_dim :] - others[..., None, :])
+            compared = tokens[..., : 1 if self.config.authors else None, self.visual_dim :]
+            errors = upcast(compared - others[..., None, :])
             costs.append(self.config.extra_weight * errors.square().mean((-2, -1)))
         return torch.stack(costs).sum(0)
 
@@ -226,7 +233,9 @@ class DinoWM(JEPA):
     def _see(self, key: str, raw: Tensor) -> Tensor:
         """One image's tokens."""
         encoder = self.get_submodule("encoder")
-        x = 2 * as_pictures(self.images[key], raw, self.placement[1], self.config.image_size) - 1
+        x = as_pictures(self.images[key], raw, self.placement[1], None)
+        x = x if self.config.crop is None else _cropped(x, self.config.crop)
+        x = 2 * resized(x, (self.config.image_size,) * 2) - 1
         x = x.expand(*x.shape[:-3], 3, -1, -1) if x.shape[-3] == 1 else x
         pictures = F.pad(x, (0, 0, 0, 0, 0, -x.shape[-3] % 3)).reshape(-1, 3, *x.shape[-2:])
         with evaluating(encoder):
@@ -245,10 +254,18 @@ class DinoWM(JEPA):
             specs = self.others.items()
             codes = [keys.flat_code(x, leaves[k], dtype, space.label(k), False) for k, x in specs]
             values = torch.cat(codes, -1)
-            if learns(self.embed_others if self.images else self.blocks):
+            reader = self.embed_others if self.images else self.blocks
+            if self.config.normalize_others and learns(reader):
                 self.scale.update(values)
             parts.insert(0, self.scale(values))
         return self.embed_others(torch.cat(parts, -1))
+
+
+def _cropped(x: Tensor, side: int) -> Tensor:
+    """`(*B, C, H, W)` with its short side at `side`, cut to the central square."""
+    size = [side * each // min(x.shape[-2:]) for each in x.shape[-2:]]
+    top, left = (round((each - side) / 2) for each in size)
+    return resized(x, size)[..., top : top + side, left : left + side]
 
 
 @torch.no_grad()

@@ -31,6 +31,7 @@ class PatchTokens(Composite):
             heads=config.encoder_heads,
             hidden=config.encoder_hidden,
             eps=1e-6,
+            offset=0.1 * config.authors,
         )
 
     def forward(self, images: Tensor) -> Tensor:

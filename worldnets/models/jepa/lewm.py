@@ -134,19 +134,24 @@ class LeWM(JEPA, FastModule):
 
     def goal_cost(self, features: Tensor, goal: Mapping[str, Tensor]) -> Tensor:
         """The squared distance over those slices, with `slow_goals` in units of a step's change."""
-        costs, start = [], 0
-        for key, width in self.widths.items():
-            own, start = slice(start, start + width), start + width
-            if key in goal:
-                offset = upcast(features[..., own] - goal[key])
-                costs.append(
-                    offset.square().sum(-1) if self.pace is None else self.pace(offset, own)
-                )
+        costs = []
+        for key, target in goal.items():
+            offset = upcast(features[..., (own := self._slice(key))] - target)
+            costs.append(offset.square().sum(-1) if self.pace is None else self.pace(offset, own))
         return torch.stack(costs).sum(0)
 
     @property
     def recipe(self) -> Recipe:
         return lewm_recipe(self.config)
+
+    def _slice(self, key: str) -> slice:
+        start = sum(list(self.widths.values())[: list(self.widths).index(key)])
+        return slice(start, start + self.widths[key])
+
+    def _prepare_export(self) -> None:
+        for key in self.widths:
+            if self.pace is not None:
+                self.pace.fix(self._slice(key))
 
     def _encode_keys(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
         space, slices = self.obs_space, {}

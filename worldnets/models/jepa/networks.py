@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from worldnets._base.tensors import constant
+from worldnets.functional import upcast
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.cnn import CNN
 from worldnets.layers.mlp import MLP
@@ -167,11 +168,21 @@ class Pace(nn.Module):
 
     def forward(self, offset: Tensor, part: slice) -> Tensor:
         """`(*B)`: the squared Mahalanobis length of an `offset` within `part` of the embedding."""
-        moment = self.moment[part, part].to(offset.dtype)
+        fixed = getattr(self, f"precision{part.start}", None)
+        return (
+            offset @ (self._precision(part) if fixed is None else fixed).to(offset.dtype) * offset
+        ).sum(-1)
+
+    def _precision(self, part: slice) -> Tensor:
+        moment = upcast(self.moment[part, part])
         floor = (0.02 * moment.diagonal().mean() + 1e-8) * torch.eye(
             len(moment), device=moment.device
         )
-        return (offset @ torch.linalg.inv_ex(moment + floor).inverse * offset).sum(-1)
+        return torch.linalg.inv_ex(moment + floor).inverse
+
+    def fix(self, part: slice) -> None:
+        """Invert the moment once and for all, since ONNX cannot."""
+        self.register_buffer(f"precision{part.start}", self._precision(part))
 
 
 def adapter(input_dim: int, output_dim: int) -> nn.Module:

@@ -89,8 +89,8 @@ SIZES["tiny"] |= {"candidates": 128, "elites": 16, "proposals": 8, "iterations":
 
 def recipe(config: Config) -> Recipe:
     """For the model alone."""
-    lr, batch_size = (1e-3, 128) if config.tiny else (3e-4, 256)
-    return Recipe(lr=lr, clip=20, batch_size=batch_size, length=config.horizon + 1, updates=3000)
+    lr, batch_size, updates = (1e-3, 128, 3000) if config.tiny else (3e-4, 256, 1_000_000)
+    return Recipe(lr=lr, clip=20, batch_size=batch_size, length=config.horizon + 1, updates=updates)
 
 
 def agent_recipe(config: Config, has_choices: bool) -> AgentRecipe:

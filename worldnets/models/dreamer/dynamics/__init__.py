@@ -1,7 +1,12 @@
 """Dynamics: how a state follows from actions, and is corrected by observations."""
 
 from worldnets.models.dreamer.dynamics.cores import BlockGRUCore, GRUCore
-from worldnets.models.dreamer.dynamics.latents import CategoricalLatent, GaussianLatent, Latent
+from worldnets.models.dreamer.dynamics.latents import (
+    CategoricalLatent,
+    GaussianLatent,
+    GumbelLatent,
+    Latent,
+)
 from worldnets.models.dreamer.dynamics.parallel import ParallelDynamics, SequenceCore
 from worldnets.models.dreamer.dynamics.protocol import Dynamics, Filtered, State
 from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
@@ -18,6 +23,7 @@ __all__ = [
     "Filtered",
     "GRUCore",
     "GaussianLatent",
+    "GumbelLatent",
     "Latent",
     "ParallelDynamics",
     "RSSMState",

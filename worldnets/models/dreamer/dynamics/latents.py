@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from worldnets._base.tensors import one_hot
 from worldnets.distributions.discrete import Categorical
-from worldnets.distributions.draws import draw_gaussian, draw_one_hot, gaussian_moments
+from worldnets.distributions.draws import draw_gaussian, draw_one_hot, gaussian_moments, mixed_probs
 from worldnets.distributions.gaussian import DiagGaussian
 from worldnets.init import Scheme
 from worldnets.layers.base import Composite, as_size
@@ -134,6 +135,23 @@ class CategoricalLatent(Latent):
 
     def draw(self, params: Tensor, noise: Tensor | None) -> Tensor:
         return draw_one_hot(params, noise, self.unimix).flatten(-2)
+
+
+class GumbelLatent(CategoricalLatent):
+    """R2-Dreamer's: the even share enters only the draws, whose gradient is a Gumbel softmax's."""
+
+    def distribution(self, params: Tensor) -> Categorical:
+        return Categorical(params, event_dims=1)
+
+    def noise(self, lead: tuple[int, ...], **source: Unpack[Source]) -> Tensor:
+        return -(-torch.rand(*lead, self.stoch_dim, **source).clamp(min=1e-20).log()).log()
+
+    def draw(self, params: Tensor, noise: Tensor | None) -> Tensor:
+        soft = mixed_probs(params, self.unimix)
+        if noise is not None:
+            soft = (soft.log() + noise.unflatten(-1, self.param_shape)).softmax(-1)
+        hard = one_hot(soft.argmax(-1), self.param_shape[1], soft.dtype)
+        return (hard + (soft - soft.detach())).flatten(-2)
 
 
 class GaussianLatent(Latent):

@@ -22,6 +22,7 @@ from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
 from worldnets.models.dreamer.dynamics.rssm import Whole, like
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
 
+_FADING = 1.0  # more forgets a cue within a window, and less drifts in a long episode
 _LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
 
@@ -58,7 +59,9 @@ class SequenceCore(Composite):
         self.deter_dim = required(layers[-1], "layers", "output_dim")
         widths = stoch_dim + action_dim, required(layers[0], "layers", "input_dim")
         self.stem = DreamerMLP(*widths, [as_size(hidden, "hidden")], **style)
-        self.norm, self.trained_length = RMSNorm(self.deter_dim), TrainedLength()
+        fades = any(isinstance(layer, StateSpaceLayer) for layer in layers)
+        self.norm = RMSNorm(self.deter_dim)
+        self.trained_length = TrainedLength(_FADING if fades else None)
         # A key-value cache for every row would outweigh a replay's observations.
         self.stores_carry = not any(isinstance(part, Attention) for part in self.modules())
 
@@ -87,7 +90,12 @@ class SequenceCore(Composite):
         after: Carry = ()
         for layer, count in zip(self.layers, self._carried, strict=True):
             before = None if carry is None else carry[len(after) : len(after) + count]
-            limit = {"trained": self.trained_length()} if isinstance(layer, _LIMITED) else {}
+            reach = (
+                self.trained_length.for_recurrence
+                if isinstance(layer, StateSpaceLayer)
+                else self.trained_length
+            )
+            limit = {"trained": reach()} if isinstance(layer, _LIMITED) else {}
             x, own = layer(x, is_first, before, every_step=every_step, **limit)
             after += own
         return self.norm(x), after

@@ -16,6 +16,7 @@ from worldnets.models.dreamer.dynamics import (
     Dynamics,
     GaussianLatent,
     GRUCore,
+    GumbelLatent,
     Latent,
     ParallelDynamics,
     SequenceCore,
@@ -98,7 +99,8 @@ class Config(Fields):
         }
         if self.latent == "gaussian":
             return GaussianLatent(*widths, **networks)
-        return CategoricalLatent(*widths, self.classes, unimix=self.unimix, **networks)
+        kind = GumbelLatent if self.latent == "gumbel" else CategoricalLatent
+        return kind(*widths, self.classes, unimix=self.unimix, **networks)
 
     def build_dynamics(
         self,

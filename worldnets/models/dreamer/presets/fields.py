@@ -9,7 +9,7 @@ from worldnets.observations.geometry import ImageNet
 
 Core = Literal["block_gru", "layer_norm_gru", "gru", "transformer", "state_space", "min_gru"]
 ObjectiveKind = Literal["reconstruction", "redundancy", "infonce"]
-LatentKind = Literal["categorical", "gaussian"]
+LatentKind = Literal["categorical", "gumbel", "gaussian"]
 RewardOutput = Literal["two_hot", "symlog_two_hot", "gaussian"]
 
 
@@ -18,7 +18,7 @@ _USED_WITH = {
     "core_layers": {"core": ["block_gru", "transformer", "state_space", "min_gru"]},
     **{name: {"core": ["transformer"]} for name in ("heads", "kv_heads", "window")},
     "state_size": {"core": ["state_space"]},
-    **{name: {"latent": ["categorical"]} for name in ("classes", "unimix")},
+    **{name: {"latent": ["categorical", "gumbel"]} for name in ("classes", "unimix")},
     **{name: {"image_net": ["pooled"]} for name in ("kernel", "decoder_kernel", "decoder_blocks")},
     "bins": {"reward_output": ["two_hot", "symlog_two_hot"]},
 }
@@ -61,7 +61,7 @@ class Fields(Settings):
 
     # The latent
     latent: LatentKind = "categorical"
-    """The kind of stochastic state."""
+    """The kind of stochastic state. "gumbel" is R2-Dreamer's form of the categorical one."""
     stoch: int = 32
     """The number of categoricals, or of Gaussian dimensions."""
     classes: int = 16
@@ -180,7 +180,7 @@ class Fields(Settings):
     @property
     def stoch_dim(self) -> int:
         """The width of the flat stochastic state."""
-        return self.stoch * self.classes if self.latent == "categorical" else self.stoch
+        return self.stoch if self.latent == "gaussian" else self.stoch * self.classes
 
     @property
     def feature_dim(self) -> int:

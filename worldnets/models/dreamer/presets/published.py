@@ -79,7 +79,8 @@ def state_space(size: str = "12m", **changes: Any) -> Config:
 @_changes_of(Config)
 def r2dreamer(size: str = "12m", **changes: Any) -> Config:
     """`dreamer_v3` with R2-Dreamer's redundancy reduction in place of the decoder."""
-    return _changed(_nature(size, objective="redundancy"), size, changes)
+    authors = {} if size.lower() == "tiny" else {"latent": "gumbel", "horizon": None}
+    return _changed(_nature(size, objective="redundancy", **authors), size, changes)
 
 
 @_changes_of(Config)

@@ -1,0 +1,37 @@
+"""The numbers of a flow model."""
+
+from typing import Any
+
+from worldnets._base.settings import Settings
+
+
+class Config(Settings):
+    """What `wn.create_model("flow", ...)` builds from."""
+
+    _may_be_zero = "middle", "shift"
+
+    channels: tuple[int, ...] = (64, 96, 128, 192)
+    """The widths of the U-Net's levels."""
+    depth: int = 2
+    """The blocks of each level but the first, which has one fewer."""
+    middle: int = 1
+    patch: int = 2
+    """The side of the squares of pixels that make one position of the first level."""
+    width: int = 256
+    """Of the MLPs."""
+    history: int = 2
+    """The frames that it reads."""
+    jitter: float = 0.1
+    """How far each training window's colours change, so that no scene is learnt by heart."""
+    shift: int = 0
+    """And by how many pixels it moves, as a camera drifts."""
+    reward: bool = True
+    continuation: bool = True
+    tiny: bool = False
+    """Train by the recipe for a laptop's CPU."""
+
+
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"channels": (16, 32, 48), "depth": 1, "middle": 0, "width": 64, "tiny": True},
+    "base": {},
+}

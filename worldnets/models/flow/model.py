@@ -1,0 +1,174 @@
+"""A model that carries each camera's pixels forward, and learns only what moves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from worldnets._base.states import at_time, stack
+from worldnets._base.tensors import noise_like
+from worldnets.core.direct import Direct, Recent
+from worldnets.core.model import Draw, Trajectory
+from worldnets.core.parts import Losses, Parts, Steps, require_transitions
+from worldnets.functional import upcast
+from worldnets.layers.base import Carry, by_key, learns
+from worldnets.layers.heads import ScalarHead
+from worldnets.layers.mlp import MLP
+from worldnets.layers.shift import random_shift
+from worldnets.models.flow.config import SIZES, Config
+from worldnets.models.flow.painter import Painter
+from worldnets.spaces.batch import Batch
+from worldnets.spaces.specs import Image, Spec
+from worldnets.training.recipe import Recipe
+
+
+class Flow(Direct):
+    """It is deterministic, and trains on its own rollouts.
+
+    A state's carry is the last real step, and for each camera the flow back to it.
+
+    >>> from worldnets.spaces import Image, Vector
+    >>> model = Flow.create(Image((24, 32, 3)), Vector(2, low=-1, high=1))
+    >>> list(model(model.example_batch(2, 4)).losses)
+    ['obs', 'reward', 'continue']
+    """
+
+    config: Config
+    _config_class, _sizes = Config, SIZES
+    _unused_in_acting = "painters", "embed", "change", "reward", "continuation", "objectives"
+
+    def __init__(
+        self,
+        obs_space: object,
+        action_space: object,
+        config: Config | None = None,
+        **parts: Unpack[Parts],
+    ) -> None:
+        super().__init__(obs_space, action_space, config := config or Config(), True, **parts)
+        raw, width = self.raw, config.width
+        read, seen = 2 * raw.vector_dim + self.code_dim, config.channels[0] * len(raw.cameras)
+        self.painters = by_key({key: Painter(spec, config) for key, spec in raw.cameras.items()})
+        self.embed = MLP(read, None, [width, width], activation=nn.SiLU) if raw.cameras else None
+        self.change = None
+        if raw.others:
+            self.change = MLP(read + seen, raw.vector_dim, [2 * width] * 2, activation=nn.SiLU)
+        sizes: Any = {"input_dim": read + seen, "units": width, "layers": 2}
+        self.reward = (
+            ScalarHead(output="symlog_two_hot", bins=63, **sizes) if config.reward else None
+        )
+        self.continuation = ScalarHead(output="bernoulli", **sizes) if config.continuation else None
+        # A frame's mean squared error is small, and must not be drowned in the U-Net.
+        weights = {
+            self.obs_space.label(key): 100.0 if key in raw.cameras else 1.0 for key in raw.places
+        }
+        weights |= {"reward": 0.1} if config.reward else {}
+        self._finish(self.feature_dim, weights | ({"continue": 0.1} if config.continuation else {}))
+
+    def _initial(self, *lead: int) -> Recent:
+        state = super()._initial(*lead)
+        return state._replace(carry=self._anchored(state.features.clone()))
+
+    def _last(self, steps: Steps, features: Tensor, state: Recent | None) -> Recent:
+        return super()._last(steps, features, state)._replace(carry=self._anchored(features[:, -1]))
+
+    def _anchored(self, real: Tensor) -> Carry:
+        return real, *(
+            real.new_zeros(*real.shape[:-1], 2, *x.size) for x in self.raw.cameras.values()
+        )
+
+    def _advance(self, state: Recent, code: Tensor) -> tuple[Recent, Tensor]:
+        """The next state, and what the heads read."""
+        raw, inputs, (real, *origins) = self.raw, self._vector_inputs(state, code), state.carry
+        condition, frames, seen = None if self.embed is None else self.embed(inputs), [], []
+        for i, (key, painter) in enumerate(zip(raw.cameras, self.painters, strict=True)):
+            frame, origins[i], summary = painter(
+                raw.frame(state.history, key), raw.frame(real, key), origins[i], condition
+            )
+            frames.append(frame)
+            seen.append(summary.to(inputs.dtype))
+        vectors, held = state.features[:, raw.vectors], state.features[:, raw.width :]
+        if self.change is not None:  # its loss would drown the cameras', so it sends them none
+            vectors = self._moved(
+                vectors, self.change(torch.cat((inputs, *(x.detach() for x in seen)), -1))
+            )
+        after = self._push(state, raw.join(frames, torch.cat((vectors, held), -1)), code)
+        return after._replace(carry=(real, *origins)), torch.cat((inputs, *seen), -1)
+
+    def _next(self, state: Recent, code: Tensor, draw: Draw, heads: bool) -> Trajectory:
+        state, read = self._advance(state, code)
+        reward, alive = (
+            head.predict(read).mean if heads and head is not None else None
+            for head in (self.reward, self.continuation)
+        )
+        return Trajectory(state.features, state, reward, alive)
+
+    def _losses(self, steps: Steps, batch: Batch, state: Recent | None, draw: Draw) -> Losses:
+        """`(N, T - K)`, of a rollout from the first K steps, until a new episode starts."""
+        require_transitions(steps.first)
+        seen, follows = self._features(steps), self._follows(steps, batch)
+        truth = self._jittered(seen, draw) if self.training and draw.get("sample", True) else seen
+        if self.change is not None and learns(self.change):
+            self._note_vectors(truth, follows)
+        context = min(self.config.history, steps.first.shape[1] - 1)
+        now, results = self._last(at_time(steps, slice(context)), truth[:, :context], state), []
+        for code in steps.codes[:, context:].unbind(1):
+            now, read = self._advance(now, code)
+            results.append((now.features, read))
+        guess, read = stack(results, 1)
+
+        is_step = steps.first[:, context:].cumsum(1) == 0
+        counts, losses, target = is_step & follows[:, context - 1 :], {}, truth[:, context:]
+        for key, place in self.raw.places.items():
+            if key in self.raw.cameras:
+                error = upcast(guess[..., place] - target[..., place]).square().mean(-1)
+            else:
+                error = self._vector_error(guess, target, key)
+            losses[self.obs_space.label(key)] = error.where(counts, 0)
+        if self.reward is not None:
+            losses["reward"] = (
+                self.reward.predict(read).loss(batch["reward"][:, context:]).where(is_step, 0)
+            )
+        if self.continuation is not None:
+            goes_on = ~batch["is_terminal"][:, context:].bool()
+            losses["continue"] = self.continuation.predict(read).loss(goes_on).where(is_step, 0)
+        details = (
+            {"learnt": torch.cat((truth[:, :context], guess), 1)}
+            if hasattr(self, "objectives")
+            else {}
+        )
+        return Losses(losses, {}, self._last(steps, seen, state), seen, details)
+
+    def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
+        """Each window with its own contrast for each colour."""
+        frames = [self.raw.frame(features, key) for key in self.raw.cameras]
+        for i, frame in enumerate(frames):
+            gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], draw.get("generator"))
+            frame = frame * (1 - 2 * self.config.jitter * gain)
+            if self.config.shift:
+                shifted = random_shift(
+                    frame.flatten(1, 2), self.config.shift, draw.get("generator")
+                )
+                frame = shifted.view(frame.shape)
+            frames[i] = frame
+        return self.raw.join(frames, features[..., self.raw.vectors.start :])
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.config.tiny:
+            return Recipe(
+                optimizer="muon", lr=1e-3, warmup=20, batch_size=6, length=6, updates=10_000
+            )
+        return Recipe(
+            optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000
+        )
+
+    @property
+    def search(self) -> dict[str, Any]:
+        return super().search | {"candidates": 48, "elites": 6, "iterations": 3}
+
+
+def suits(specs: Sequence[Spec]) -> bool:
+    """Whether any is a camera, and no small grid of symbols."""
+    return any(isinstance(x, Image) and x.dtype != "bool" and min(x.size) >= 16 for x in specs)

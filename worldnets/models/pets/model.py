@@ -1,0 +1,204 @@
+"""An ensemble of MLPs, each of which gives a normal distribution of the next change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from worldnets._base.settings import Settings
+from worldnets._base.tensors import noise_like
+from worldnets.core.direct import Direct, Recent
+from worldnets.core.model import Draw, Trajectory
+from worldnets.core.parts import Losses, Parts, Steps, require_transitions
+from worldnets.functional import upcast
+from worldnets.layers.base import learns
+from worldnets.layers.mlp import EnsembleMLP
+from worldnets.observations.keys import flat_width
+from worldnets.spaces.batch import Batch
+from worldnets.spaces.specs import Spec, Vector
+from worldnets.training.recipe import AgentRecipe, Recipe
+from worldnets.training.standardizer import Standardizer, Whitener
+
+_WIDEST = 1024  # values in an observation
+_LOG_VARIANCES = -10.0, 2.0  # soft bounds, in z-scores of the change
+
+
+class Config(Settings):
+    """What `wn.create_model("pets", ...)` builds from. The defaults are the paper's."""
+
+    members: int = 5
+    width: int = 200
+    layers: int = 4
+    history: int = 2
+    """The observations that it reads. Two show a velocity; the paper has one."""
+    reward: bool = True
+    continuation: bool = True
+    tiny: bool = False
+    """Train and plan by the recipe for a laptop's CPU."""
+
+
+class PETS(Direct):
+    """Without `sample`, a step takes the mean of all members; with it, a draw from a random one.
+
+    >>> from worldnets.spaces import Vector
+    >>> model = PETS.create(Vector(5), Vector(2, low=-1, high=1))
+    >>> list(model(model.example_batch(2, 4)).losses)
+    ['obs', 'reward', 'continue']
+    """
+
+    config: Config
+    _config_class = Config
+    _sizes = {"tiny": {"members": 3, "width": 128, "layers": 3, "tiny": True}, "published": {}}  # noqa: RUF012
+    _unused_in_acting = "ensemble", "objectives"
+
+    def __init__(
+        self,
+        obs_space: object,
+        action_space: object,
+        config: Config | None = None,
+        **parts: Unpack[Parts],
+    ) -> None:
+        super().__init__(obs_space, action_space, config := config or Config(), False, **parts)
+        if self.raw.width > _WIDEST:
+            raise ValueError(
+                f"pets predicts at most {_WIDEST:,} values, got {self.raw.width:,}. Choose flow "
+                "for cameras, or leave them out."
+            )
+        read = config.history * self.raw.width + self.code_dim - self._condition_dim
+        self.input_scale = Whitener(read, of=(self.raw.others, self.action_space))
+        self.reward_scale = Standardizer(1)
+        self.normals = self.raw.width + config.reward
+        self.ensemble = EnsembleMLP(
+            2 * read + self._condition_dim,
+            2 * self.normals + config.continuation,
+            [config.width] * config.layers,
+            members=config.members,
+            activation=nn.SiLU,
+        )
+        weights = {"obs": 1.0} | ({"reward": 0.3} if config.reward else {})
+        self._finish(self.feature_dim, weights | ({"continue": 0.3} if config.continuation else {}))
+
+    def _inputs(self, history: Tensor, code: Tensor) -> Tensor:
+        """The newest of `(*B, K, F)`, the changes that led to it, and the action."""
+        seen, action = (
+            history[..., : self.raw.width],
+            code[..., : self.code_dim - self._condition_dim],
+        )
+        return torch.cat((seen[..., -1, :], seen.diff(dim=-2).flatten(-2), action), -1)
+
+    def _predict(self, inputs: Tensor, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each member's means, log variances and logit of going on, `(members, *B, ...)`."""
+        x = self.input_scale(inputs)
+        x = torch.cat((x, code[..., -self._condition_dim :]), -1) if self._condition_dim else x
+        outputs = upcast(self.ensemble(x))
+        return outputs.split([self.normals, self.normals, int(self.config.continuation)], -1)
+
+    def _next(self, state: Recent, code: Tensor, draw: Draw, heads: bool) -> Trajectory:
+        means, spreads, goes_on = self._predict(self._inputs(state.history, code), code)
+        guess, width = means.mean(0), self.raw.width
+        doubt = (means - guess)[..., :width].square().mean((0, -1)) if heads else None
+        if draw.get("sample", True):
+            generator = draw.get("generator")
+            member = noise_like(torch.rand, means[..., :1], generator).argmax(0, keepdim=True)
+            mean, spread = (x.take_along_dim(member, 0)[0] for x in (means, spreads))
+            guess = mean + (_bounded(spread) / 2).exp() * noise_like(torch.randn, mean, generator)
+        features = self._moved(state.features[:, :width], guess[:, :width])
+        if self._condition_dim:
+            features = torch.cat((features, state.features[:, width:]), -1)
+        reward = alive = None
+        if heads and self.config.reward:
+            reward = (self.reward_scale.mean + self.reward_scale.deviation * guess[:, width:])[:, 0]
+        if heads and self.config.continuation:
+            alive = goes_on[..., 0].sigmoid().mean(0)
+        return Trajectory(features, self._push(state, features, code), reward, alive, doubt=doubt)
+
+    def _losses(self, steps: Steps, batch: Batch, state: Recent | None, draw: Draw) -> Losses:
+        """`(N, T - 1)`, one step ahead. A step whose history lies before the window has none."""
+        require_transitions(steps.first)
+        features, follows, size = (
+            self._features(steps),
+            self._follows(steps, batch),
+            self.config.history,
+        )
+        now = torch.arange(follows.shape[1], device=follows.device)
+        start = (now * steps.first[:, :-1]).cummax(1).values  # of each step's episode
+        past = torch.maximum(
+            now[:, None] + torch.arange(1 - size, 1, device=now.device), start[..., None]
+        )
+        history = features[torch.arange(len(past), device=now.device)[:, None, None], past]
+        is_whole = (now >= size - 1) | (steps.first[:, :-1].cumsum(1) > 0)
+        is_step = ~steps.first[:, 1:] & is_whole
+        inputs = self._inputs(history, steps.codes[:, 1:])
+        if learns(self.ensemble):
+            self._note_vectors(features, follows)
+            self.input_scale.update(inputs, is_step)
+            if self.config.reward:
+                self.reward_scale.update(batch["reward"][:, 1:, None], is_step)
+
+        means, spreads, goes_on = self._predict(inputs, steps.codes[:, 1:])
+        width, seen = self.raw.width, features[..., : self.raw.width]
+        errors = _nll(means[..., :width], spreads[..., :width], self.change_scale(seen.diff(dim=1)))
+        losses = {"obs": errors.where(follows & is_whole, 0)}
+        if self.config.reward:
+            reward = self.reward_scale(batch["reward"][:, 1:, None].to(means.dtype))
+            losses["reward"] = _nll(means[..., width:], spreads[..., width:], reward).where(
+                is_step, 0
+            )
+        if self.config.continuation:
+            logits = torch.where(
+                batch["is_terminal"][:, 1:].bool(), goes_on[..., 0], -goes_on[..., 0]
+            )
+            losses["continue"] = F.softplus(logits).mean(0).where(is_step, 0)
+        details = {}
+        if hasattr(self, "objectives"):
+            guess = self._moved(seen[:, :-1], means[..., :width].mean(0))
+            details["learnt"] = torch.cat(
+                (torch.cat((seen[:, :1], guess), 1), features[..., width:]), -1
+            )
+        return Losses(losses, {}, self._last(steps, features, state), features, details)
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.config.tiny:
+            return Recipe(
+                lr=4e-3, clip=1, batch_size=32, length=8, updates=16_000, schedule="cosine"
+            )
+        return Recipe(lr=1e-3, weight_decay=1e-4, clip=1, batch_size=64, length=6, updates=100_000)
+
+    @property
+    def agent_recipe(self) -> AgentRecipe:
+        sizes: Any = {"batch_size": 32, "length": 6, "envs": 1, "train_ratio": 3 * 32 * 6}
+        steps = 2000 if self.config.tiny else 100_000
+        return AgentRecipe(agent="MPC", lr=2e-3, clip=1, steps=steps, random_steps=200, **sizes)
+
+    @property
+    def search(self) -> dict[str, Any]:
+        tiny = super().search | ({"horizon": 25} if self.config.reward and not self.data else {})
+        return (
+            tiny
+            if self.config.tiny
+            else {"horizon": 30, "candidates": 500, "elites": 50, "iterations": 5}
+        )
+
+
+def suits(specs: Sequence[Spec]) -> bool:
+    """Whether these are vectors, and few enough."""
+    return all(isinstance(x, Vector) for x in specs) and sum(map(flat_width, specs)) <= _WIDEST
+
+
+def _bounded(log_variance: Tensor) -> Tensor:
+    low, high = _LOG_VARIANCES
+    return low + F.softplus(high - F.softplus(high - log_variance) - low)
+
+
+def _nll(mean: Tensor, spread: Tensor, target: Tensor) -> Tensor:
+    """The members' mean negative log-likelihood, weighted by the deviation (Seitzer et al. 2022).
+
+    Without that weight a member gives up on the hard steps, such as contacts, and calls them noise.
+    """
+    log_variance = _bounded(spread)
+    each = (mean - target).square() * (-log_variance).exp() + log_variance - _LOG_VARIANCES[0]
+    return (each * (log_variance.detach() / 2).exp()).mean((0, -1)) / 2
