@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,7 +11,10 @@ import worldnets as wn
 from tests.models.dreamer4 import parts
 from tests.observations.samples import DREAMERS, PRESETS, random_batch, random_value, small
 from worldnets import dreamer4, dynamics, objectives
+from worldnets.models.diamond import Diamond
+from worldnets.models.flow import Flow
 from worldnets.models.jepa import DinoWM, LeWM
+from worldnets.models.pets import PETS
 from worldnets.models.tdmpc2 import TDMPC2Model
 from worldnets.spaces import Discrete, Image, Vector
 
@@ -93,8 +97,8 @@ def sequences(*shape, length=5):
     return lambda _, *lead: (torch.randn(*lead, length, *shape), torch.rand(*lead, length) < 0.2)
 
 
-def batches(model, *lead):
-    return (random_batch(model, *lead, 2),)
+def batches(model, *lead, length=2):
+    return (random_batch(model, *lead, length),)
 
 
 def by_row(output):
@@ -130,16 +134,19 @@ def shortcut_inputs(_, *lead):
     return latents, random_value(ACTIONS, *lead, 5), is_first
 
 
-def family(name, **changes):
+def family(name, length=2, **changes):
     def build():
         return wn.create_model(name, OBS, ACTIONS, **changes)
 
-    return Case(build, batches, MODE, leads=ONE_AXIS, rows=by_row, slow=True)
+    inputs = partial(batches, length=length)
+    return Case(build, inputs, MODE, leads=ONE_AXIS, rows=by_row, slow=True)
 
 
 TDMPC2 = {"encoder_width": 6, "width": 6, "latent_dim": 8, "bins": 9}
 DINO = {"encoder": None, "encoder_layers": 1, "encoder_width": 6, "encoder_size": 14}
 DINO |= {"image_size": 14, "width": 8, "layers": 1, "head_dim": 2, "hidden": 6}
+DIAMOND = {"width": 4, "channels": (4,), "depths": (1,), "memory": 4, "bins": 9, "steps": 2}
+DIAMOND |= {"judge_width": 4, "judge_channels": (4,), "judge_depths": (1,)}
 
 CASES = {
     wn.MLP: [
@@ -305,6 +312,27 @@ CASES = {
     TDMPC2Model: [family("tdmpc2", **TDMPC2)],
     LeWM: [family("lewm", width=8, layers=1, head_dim=2, hidden=6, embed_dim=3, image_size=8)],
     DinoWM: [family("dino_wm", **DINO)],
+    PETS: [family("pets", 4, width=6, layers=1, members=2)],
+    Flow: [family("flow", channels=(4, 6), width=6)],
+    Diamond: [family("diamond", 4, **DIAMOND)],
+    wn.agents.MPC: [
+        Case(
+            lambda: wn.agents.MPC(wn.create_model("pets", Vector(2), ACTIONS, width=6, layers=1)),
+            lambda agent, *lead: batches(agent.model, *lead),
+            MODE,
+            leads=ONE_AXIS,
+            rows=by_row,
+            traced=False,
+        )
+    ],
+    dynamics.GumbelLatent: [
+        Case(lambda: dynamics.GumbelLatent(4, 3, 2, 3, hidden=6), floats((4,), (3,)))
+    ],
+    wn.FiLM: [Case(lambda: wn.FiLM(3, 4), floats((3, 5, 6), (4,)))],
+    wn.AdaptiveGroupNorm: [Case(lambda: wn.AdaptiveGroupNorm(3, 4), floats((3, 5, 6), (4,)))],
+    wn.FourierFeatures: [Case(lambda: wn.FourierFeatures(6), floats(()))],
+    wn.UNetBlock: [Case(lambda: wn.UNetBlock(3, 8, 4, attention=True), floats((3, 5, 6), (4,)))],
+    wn.UNet: [Case(lambda: wn.UNet(3, 4, [4, 6], 1, middle=1), floats((3, 5, 6), (4,)), slow=True)],
     wn.TDMPC2: [
         Case(
             lambda: wn.TDMPC2(wn.create_model("tdmpc2", Vector(2), ACTIONS, **TDMPC2)),

@@ -166,7 +166,7 @@ def test_reset_parameters_after_meta_construction_sets_everything(case, device):
 
     fresh = case.build().to(device)
     for name, buffer in module.named_buffers():
-        assert buffer.isfinite().all() and (buffer >= 0).all(), name
+        assert (buffer.isfinite() if buffer.is_floating_point() else buffer >= 0).all(), name
     for (name, ours), theirs in zip(module.named_parameters(), fresh.parameters(), strict=True):
         assert ours.isfinite().all() and ours.is_contiguous(), name
         if theirs.numel() > 1 and theirs.min() == theirs.max():

@@ -20,6 +20,9 @@ CHANGES = {
     "transformer": {"window": 3},
     "state_space": {"core_layers": 2},
     "dreamer4": {"patch": 8, "layers": 2, "tokenizer_time_every": 2, "tokenizer_frames": None},
+    "pets": {"width": 16, "layers": 1},
+    "flow": {"channels": (4, 8), "width": 8},
+    "diamond": {"channels": (8,), "depths": (1,), "width": 8, "memory": 8, "steps": 2},
     "dino_wm": {"encoder": None, "encoder_layers": 1, "encoder_width": 12, "image_size": 28},
 }
 

@@ -301,3 +301,31 @@ def test_only_a_tiny_agent_with_choices_departs_from_the_papers_entropy(size, ac
     model = wn.create_model("dreamer_v3", Vector(2), actions, size)
     assert wn.Dreamer(model).entropy_weight == weight
     assert wn.Dreamer(model, entropy_weight=0.0).entropy_weight == 0
+
+
+def test_an_actor_that_learns_through_the_dynamics_gets_the_returns_gradient():
+    model = wn.create_model("dreamer_v3", wn.spaces.Vector(2), wn.spaces.Vector(1, low=-1, high=1))
+    agent = (
+        scramble(wn.Dreamer(model, backprop=True, entropy_weight=0, horizon=3), 0.1).double().eval()
+    )
+    batch, bias = model.example_batch(2, 2), agent.actor.mlp.model[-1].bias
+    agent(batch, sample=False).losses["policy"].sum().backward()
+    assert bias.grad[0] and not any(
+        x.grad is not None for x in (*model.parameters(), *agent.critic.parameters())
+    )
+    with pytest.raises(ValueError, match="discrete action"):
+        wn.Dreamer(
+            wn.create_model("dreamer_v3", wn.spaces.Vector(2), wn.spaces.Discrete(2)), backprop=True
+        )
+
+
+def test_the_model_and_the_agent_have_their_own_rates_and_schedules():
+    from worldnets.run.loops import set_rate
+
+    agent = wn.Dreamer(
+        wn.create_model("dreamer_v1", wn.spaces.Vector(2), wn.spaces.Discrete(2), "published")
+    )
+    set_rate(optimizer := agent.make_optimizer(), 0.5, of_model=1.0)
+    rates = {id(x): group["lr"] for group in optimizer.param_groups for x in group["params"]}
+    assert {rates[id(x)] for x in agent.model.parameters()} == {6e-4}
+    assert {rates[id(x)] for x in agent.actor.parameters()} == {4e-5}

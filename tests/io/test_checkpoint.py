@@ -321,7 +321,7 @@ def test_a_foreign_file_is_named(path):
     with pytest.raises(FileNotFoundError, match="absent"):
         load(path.with_name("absent"))
     with pytest.raises(IsADirectoryError if os.name == "posix" else OSError):
-        load(path.parent)
+        load(path.parent.parent)
 
 
 @pytest.mark.parametrize(

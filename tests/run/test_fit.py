@@ -66,7 +66,12 @@ def test_it_leaves_pictures_and_inspect_shows_each_thing(command, episodes, metr
         "data/4.npz",
         **{k: np.resize(x, (len(x) + 60, *x.shape[1:])) for k, x in np.load("data/4.npz").items()},
     )
-    assert command(f"fit data {BRIEFLY} --hide arm --set units=12 optimizer=adam")[0] == 0
+    assert (
+        command(f"fit data {BRIEFLY} --model dreamer_v3 --hide arm --set units=12 optimizer=adam")[
+            0
+        ]
+        == 0
+    )
     assert {"data.png", "data.gif", "errors.png", "losses.png"} <= {
         x.name for x in Path("run").iterdir()
     }

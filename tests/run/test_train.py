@@ -52,9 +52,8 @@ def test_a_short_run_trains_every_network(command, metrics, text, updates):
     status, out, errors = command(f"train {text} {BRIEFLY} --steps 40")
     assert status == 0 and "Mean return" in out and Path("run/curve.png").stat().st_size, errors
     assert (saved()["steps"], saved()["updates"]) == (40, updates)
-    assert metrics()[-1].keys() == {"step", "evaluation_return"} and any(
-        "loss/policy" in x for x in metrics()
-    )
+    assert metrics()[-1].keys() == {"step", "frames", "evaluation_return"}
+    assert any("loss/policy" in x for x in metrics())
     fresh, trained = wn.load("fresh").state_dict(), wn.load("run").state_dict()
     changed = {key.split(".")[0] for key, x in fresh.items() if not x.equal(trained[key])}
     assert changed >= (
@@ -104,7 +103,7 @@ def test_a_full_disk_leaves_the_earlier_save(command, monkeypatch):
     assert command(f"train CartPole-v1 {BRIEFLY} --steps 20")[0] == 0
 
     def full(replay, path):
-        path.write_bytes(b"half")
+        (path / "part").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
@@ -118,6 +117,7 @@ def test_a_full_disk_leaves_the_earlier_save(command, monkeypatch):
 def test_a_damaged_file_is_named_in_one_line(command, name):
     assert command(f"train CartPole-v1 {BRIEFLY} --steps 20")[0] == 0
     path = next(Path("run").rglob(name))
+    path = max(path.iterdir(), key=lambda x: x.stat().st_size) if path.is_dir() else path
     whole = path.read_bytes()
     at = whole.index(b"obs.npy") + 200 if name == "replay" else len(whole) // 2
     if name == "state.pt":

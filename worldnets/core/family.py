@@ -229,7 +229,7 @@ class Family(Model, abstract=True):
         steps, inner, held = self._steer(self._steps_of(batch), state, lead)
         names = *self._scalars, "is_first", "obs_missing", "precomputed"
         rows: Any = fold({name: x for name, x in batch.items() if name in names}, lead)
-        out = self._losses(steps, batch | rows, inner, Draw(sample=sample, generator=generator))
+        out = self._losses(steps, batch | rows, inner, {"sample": sample, "generator": generator})
         out = out._replace(last=_with(out.last, held and at_time(held, -1)))
         if len(lead) != 1:
             by_step = {name: loss for name, loss in out.losses.items() if loss.dim()}

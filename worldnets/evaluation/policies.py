@@ -14,7 +14,7 @@ from worldnets.distributions.policy import clip_to
 from worldnets.evaluation.windows import Windows
 from worldnets.layers.base import as_size, evaluating, unwrap
 from worldnets.replay import SequenceReplay
-from worldnets.spaces import Vector
+from worldnets.spaces import Discrete, Vector
 from worldnets.spaces.values import as_tensor, common_lead
 
 
@@ -90,9 +90,11 @@ def evaluate_policy(
             action = _action(model, policy, obs, state, starts)
             ahead = model.imagine(state, add_time_axis(action), **draw)
             state, decoded = ahead.last, model.decode_keys(ahead.features[:, 0], space.leaves)
-            obs = (
-                space.unflatten(held | {k: x.mode for k, x in decoded.items()}) if decoded else None
-            )
+            likeliest = {
+                key: x.mode if isinstance(space.leaves[key], Discrete) else x.mean
+                for key, x in decoded.items()
+            }
+            obs = space.unflatten(held | likeliest) if decoded else None
             gain = (
                 at_time(ahead.reward, 0) if reward is None else torch.as_tensor(reward(obs, action))
             )
@@ -115,9 +117,5 @@ def _action(model: Model, policy: Any, obs: Any, state: State, count: int) -> An
     leaves, lead = space.tensors(space.unflatten(leaves))
     common_lead({"the starts": (count,), "The policy's action": lead})
     # As an environment would, since the model has never met an action beyond the bounds.
-    return space.unflatten(
-        {
-            k: clip_to(x, leaves[k]) if isinstance(x, Vector) else leaves[k]
-            for k, x in space.leaves.items()
-        }
-    )
+    vectors = {key: spec for key, spec in space.leaves.items() if isinstance(spec, Vector)}
+    return space.unflatten(leaves | {key: clip_to(x, leaves[key]) for key, x in vectors.items()})

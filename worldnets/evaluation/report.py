@@ -66,7 +66,9 @@ class Report:
         key = _choose(self._shown, key)
         spec, truth, reconstruction, (dream, _) = self._shown[key]
         seen = {"Truth": truth.float(), "Reconstruction": reconstruction.float()}
-        if torch.allclose(*seen.values(), atol=1e-3):  # as in a model with no encoder
+        if torch.allclose(
+            seen["Truth"], seen["Reconstruction"], atol=1e-3
+        ):  # as in a model with no encoder
             del seen["Reconstruction"]
         dreamt = {"Prediction": _after(reconstruction, dream, self.context)}
         caption = f"The prediction {self._verdict(key)}."

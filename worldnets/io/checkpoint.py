@@ -261,19 +261,18 @@ def load(path: PathLike, device: Device = "cpu", *, into: nn.Module | None = Non
 
 
 def _newest(folder: Path, device: Device, into: Any) -> Any:
+    def opened(save: Path) -> Any:
+        path = save / folders.WEIGHTS
+        return load(path, device) if into is None else load(path, into=into)
+
     while found := folders.saves(folder):
         try:
-            path = found[-1] / folders.WEIGHTS
-            return load(path, device) if into is None else load(path, into=into)
+            return opened(found[-1])
         except FileNotFoundError:
             if folders.saves(folder) == found:  # or else the run has just replaced it
                 raise
     if (folder / folders.WEIGHTS).is_file():  # one save, or a repository on the hub
-        return (
-            load(folder / folders.WEIGHTS, device)
-            if into is None
-            else load(folder / folders.WEIGHTS, into=into)
-        )
+        return opened(folder)
     if into is None and (folder / folders.OLD_CHECKPOINT).exists():
         return folders.OLD_READERS[0](folder).to(device)
     raise IsADirectoryError(f"{folder} is a folder, and holds no save of a run. Name a file in it.")

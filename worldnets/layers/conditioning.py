@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from worldnets.functional import upcast
@@ -77,7 +78,14 @@ class FourierFeatures(nn.Module):
 
 def patches(x: Tensor, side: int) -> Tensor:
     """`(N, C, H, W)` with each square of pixels as channels, after padding to whole squares."""
-    return F.pixel_unshuffle(F.pad(x, (0, -x.shape[-1] % side, 0, -x.shape[-2] % side)), side)
+    x = F.pad(x, (0, -x.shape[-1] % side, 0, -x.shape[-2] % side))
+    return rearrange(x, "n c (h i) (w j) -> n (c i j) h w", i=side, j=side)
+
+
+def pixels(x: Tensor, side: int, like: Tensor) -> Tensor:
+    """The inverse of `patches`, at the size of `like`."""
+    x = rearrange(x, "n (c i j) h w -> n c (h i) (w j)", i=side, j=side)
+    return x[..., : like.shape[-2], : like.shape[-1]]
 
 
 def pixel_grid(like: Tensor) -> Tensor:

@@ -144,7 +144,8 @@ class UNet(Composite):
             )
 
         self.stem = nn.Conv2d(in_channels, width := widths[0], 3, 1, 1)
-        self.downs, self.descent, skips = nn.ModuleList(), nn.ModuleList(), []
+        self.downs, self.descent = nn.ModuleList(), nn.ModuleList()
+        skips: list[int] = []
         for level, (output, count, attends) in enumerate(zip(widths, counts, flags, strict=True)):
             self.downs.append(_Down(width) if level else nn.Identity())
             sides = [width, *[output] * count]

@@ -115,7 +115,7 @@ class ICEM(Planner):
 
     def _choose(
         self, mean: Tensor, std: Tensor, elites: Tensor, *_: object
-    ) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    ) -> tuple[Tensor, Tensor]:
         return elites[..., 0, 0, :], elites[..., 0, :, :]
 
 

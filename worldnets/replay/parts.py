@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -64,10 +65,9 @@ def write_changes(
     steps = ring.stop[lanes] - 1 - (ring.stop[lanes] - 1 - places) % ring.size
     rows = {f"rows/{name}": x for name, x in ring.read([*names, "obs_missing"], slots).items()}
     header = np.frombuffer(json.dumps(settings).encode(), np.uint8)
+    arrays: dict[str, Any] = {"header": header, "lanes": lanes, "steps": steps, **rows}
     with atomic_path(path) as temporary, open(temporary, "wb") as file:
-        np.savez(
-            file, header=header, lanes=lanes, steps=steps, start=ring.start, stop=ring.stop, **rows
-        )  # type: ignore[arg-type]
+        np.savez(file, start=ring.start, stop=ring.stop, **arrays)
 
 
 def apply_changes(path: Path, ring: Ring, saved: Reader) -> None:

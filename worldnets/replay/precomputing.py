@@ -57,12 +57,14 @@ class Precomputing:
     def sample(self, batch_size: int, length: int, device: Device = None) -> Batch:
         """As the replay's."""
         batch = self.replay.sample(batch_size, length, device=device)
+        index = batch["index"].cpu().numpy()
+        slots, (_, firsts) = index % len(self._held), np.unique(index, return_index=True)
         if self._results is None:
             if (first := self._precompute(select(batch["obs"], 0, slice(1)))) is None:
                 return batch
             self._results = self._open(first.shape[1:])
-        index = batch["index"].cpu().numpy()
-        slots, (_, firsts) = index % len(self._held), np.unique(index, return_index=True)
+            self._results[slots[0, 0]] = first[0].half().cpu().numpy()
+            self._held[slots[0, 0]] = index[0, 0] + 1
         new = firsts[self._held[slots.flat[firsts]] != index.flat[firsts] + 1]
         for start in range(0, len(new), _CHUNK):
             places = np.unravel_index(new[start : start + _CHUNK], index.shape)

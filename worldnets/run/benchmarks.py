@@ -95,7 +95,7 @@ BENCHMARKS = {
     "dmc_vision": Benchmark(_vision, _CONTROL | {"train_ratio": 256}),
     "crafter": Benchmark(
         _crafter,
-        {"steps": 1_100_000, "envs": 1, "train_ratio": 512, "evaluate_every": 100_000},
+        {"steps": 1_100_000, "repeat": 1, "envs": 1, "train_ratio": 512, "evaluate_every": 100_000},
         _crafter_score,
     ),
 }

@@ -103,7 +103,8 @@ def _decoded(
     if resize is None and (longest := max(map(max, sizes), default=0)) > limits[0]:
         resize = [max(round(x * limits[1] / longest), 1) for x in max(sizes, key=max)]
         note = f"Frames are resized to {resize[0]}x{resize[1]}; --resize chooses another size.\n"
-        folder = EpisodeFolder(source, **options | {"resize": resize})
+        options = options | {"resize": resize}
+        folder = EpisodeFolder(source, **options)
     if held_out < 1 and len(folder) < 2:
         raise ValueError(f"{source} needs at least two episodes, so that one can be held out.")
     needed = SequenceReplay.required_bytes(folder.obs_space, folder.action_space, folder.steps)

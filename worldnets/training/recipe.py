@@ -92,10 +92,14 @@ class AgentRecipe(Recipe):
         if self.model_lr is None or not hasattr(module, "model"):
             return super().make_optimizer(module, lr)
         lr, own = self.lr if lr is None else lr, list(module.get_submodule("model").parameters())
-        rest = {
+        rest: dict[str, Any] = {
             "params": [x for name, x in module.named_parameters() if not name.startswith("model.")]
         }
-        first = {"params": own, "lr": self.model_lr * lr / self.lr, "is_model": True}
+        first: dict[str, Any] = {
+            "params": own,
+            "lr": self.model_lr * lr / self.lr,
+            "is_model": True,
+        }
         optimizer: torch.optim.Optimizer
         if self.optimizer == "laprop" and self.model_optimizer:
             optimizer = Muon(own, self.model_lr * lr / self.lr, warmup=self.warmup)

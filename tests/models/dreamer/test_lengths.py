@@ -110,9 +110,9 @@ def test_only_training_counts_and_the_count_is_saved(tmp_path):
     assert steps_read(model, 30) == steps_read(wn.load(tmp_path / "model"), 30) == 3
 
 
-@pytest.mark.parametrize("core", ["state_space", "min_gru"])
+@pytest.mark.parametrize(("core", "fading"), [("state_space", 1), ("min_gru", 3)])
 @torch.no_grad()
-def test_a_linear_recurrence_keeps_a_twentieth_as_much_after_the_trained_length(core):
+def test_a_linear_recurrence_fades_over_the_trained_length(core, fading):
     def echo(steps=10):
         """What a change of the first layer's carry leaves after so many steps."""
         dynamics, zeros = model.dynamics, torch.zeros(2, steps, 1)
@@ -127,7 +127,7 @@ def test_a_linear_recurrence_keeps_a_twentieth_as_much_after_the_trained_length(
     untrained = echo()
     with torch.enable_grad():
         model(random_batch(model, 1, 10)).loss.backward()
-    assert_close(echo(), untrained * math.exp(-3), atol=0, rtol=1e-4)
+    assert_close(echo(), untrained * math.exp(-fading), atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize("preset", ["v3", "state_space"])

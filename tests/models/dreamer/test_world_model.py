@@ -118,7 +118,7 @@ def test_without_a_decoder_a_goal_costs_as_much_as_it_would_surprise():
     model, goal = build("r2dreamer", obs=Vector(2)), torch.randn(2)
     state = model(random_batch(model, 3, 2)).last
     posterior, prior = (
-        torch.distributions.Categorical(0.99 * logits.softmax(-1) + 0.01 / 4)
+        torch.distributions.Categorical(logits=logits)
         for logits in model.dynamics.latent(state.deter, model.encoder(goal).expand(3, -1))[::-1]
     )
     wanted = torch.distributions.kl_divergence(posterior, prior).sum(-1)

@@ -11,7 +11,7 @@ from worldnets._base.tensors import noise_like
 from worldnets.core.model import Draw
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite
-from worldnets.layers.conditioning import FourierFeatures, groups_of, patches
+from worldnets.layers.conditioning import FourierFeatures, groups_of, patches, pixels
 from worldnets.layers.unet import UNet, ZeroConv2d
 from worldnets.models.diamond.config import Config
 
@@ -66,8 +66,7 @@ class Denoiser(Composite):
         condition = self.condition(self.noise(total.log() / 4) + self.action(actions).flatten(1))
         stacked = torch.cat((past.flatten(1, 2) / config.sigma_data, scale_in * (x - base)), 1)
         y = self.unet(patches(stacked.to(dtype), config.patch), condition)
-        y = F.pixel_shuffle(self.out(F.silu(self.norm(y))), config.patch)
-        y = upcast(y[..., : x.shape[-2], : x.shape[-1]])
+        y = upcast(pixels(self.out(F.silu(self.norm(y))), config.patch, x))
         return y, base + skip * (x - base) + scale * y
 
     def _scales(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -41,7 +41,10 @@ def of_agent(config: Config) -> AgentRecipe:
         steps = 24_000 if config.objective == "reconstruction" else 40_000
         return dataclasses.replace(_TINY_AGENT, steps=steps)
     model = of(config)
-    shared = dataclasses.asdict(model) | {"schedule": "constant", "steps": 1_000_000}
+    shared: dict[str, Any] = dataclasses.asdict(model) | {
+        "schedule": "constant",
+        "steps": 1_000_000,
+    }
     if model in (_V1, _V2):
         return AgentRecipe(
             **shared | _OLDER_AGENTS[model],
@@ -51,5 +54,7 @@ def of_agent(config: Config) -> AgentRecipe:
             shapes_features=False,
             capacity=2_000_000,
         )
-    own = {"lr": 3e-5, "model_lr": model.lr, "shapes_features": False} if model == _V3_2023 else {}
+    own: dict[str, Any] = (
+        {"lr": 3e-5, "model_lr": model.lr, "shapes_features": False} if model == _V3_2023 else {}
+    )
     return AgentRecipe(**shared | own, envs=16, train_ratio=32, capacity=5_000_000, online=True)

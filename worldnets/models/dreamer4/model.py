@@ -215,7 +215,7 @@ class Dreamer4(Family):
     def agent_recipe(self) -> AgentRecipe:
         """The critic's gradient would drown the denoiser's, so it trains no features."""
         if not self.config.tiny:
-            shared = dataclasses.asdict(self.recipe) | {
+            shared: dict[str, Any] = dataclasses.asdict(self.recipe) | {
                 "schedule": "constant",
                 "shapes_features": False,
             }

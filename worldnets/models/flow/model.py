@@ -32,7 +32,7 @@ class Flow(Direct):
     >>> from worldnets.spaces import Image, Vector
     >>> model = Flow.create(Image((24, 32, 3)), Vector(2, low=-1, high=1))
     >>> list(model(model.example_batch(2, 4)).losses)
-    ['obs', 'reward', 'continue']
+    ['obs', 'keypoints', 'reward', 'continue']
     """
 
     config: Config
@@ -48,8 +48,10 @@ class Flow(Direct):
     ) -> None:
         super().__init__(obs_space, action_space, config := config or Config(), True, **parts)
         raw, width = self.raw, config.width
-        read, seen = 2 * raw.vector_dim + self.code_dim, config.channels[0] * len(raw.cameras)
-        self.painters = by_key({key: Painter(spec, config) for key, spec in raw.cameras.items()})
+        read, seen = 2 * (raw.vector_dim + self.code_dim), config.channels[0] * len(raw.cameras)
+        self.painters = by_key(
+            {key: Painter(spec, read, config) for key, spec in raw.cameras.items()}
+        )
         self.embed = MLP(read, None, [width, width], activation=nn.SiLU) if raw.cameras else None
         self.change = None
         if raw.others:
@@ -63,6 +65,7 @@ class Flow(Direct):
         weights = {
             self.obs_space.label(key): 100.0 if key in raw.cameras else 1.0 for key in raw.places
         }
+        weights |= {"keypoints": 0.1} if raw.cameras else {}
         weights |= {"reward": 0.1} if config.reward else {}
         self._finish(self.feature_dim, weights | ({"continue": 0.1} if config.continuation else {}))
 
@@ -78,26 +81,28 @@ class Flow(Direct):
             real.new_zeros(*real.shape[:-1], 2, *x.size) for x in self.raw.cameras.values()
         )
 
-    def _advance(self, state: Recent, code: Tensor) -> tuple[Recent, Tensor]:
-        """The next state, and what the heads read."""
-        raw, inputs, (real, *origins) = self.raw, self._vector_inputs(state, code), state.carry
-        condition, frames, seen = None if self.embed is None else self.embed(inputs), [], []
-        for i, (key, painter) in enumerate(zip(raw.cameras, self.painters, strict=True)):
-            frame, origins[i], summary = painter(
-                raw.frame(state.history, key), raw.frame(real, key), origins[i], condition
-            )
-            frames.append(frame)
-            seen.append(summary.to(inputs.dtype))
+    def _advance(
+        self, state: Recent, code: Tensor, noise: Tensor | float = 0.0
+    ) -> tuple[Recent, Tensor, list[Tensor]]:
+        """The next state, what the heads read, and each camera's keypoints."""
+        raw, (real, *origins), paintings = self.raw, state.carry, []
+        inputs = self._vector_inputs(state, torch.cat((code, state.codes[:, -1]), -1))
+        condition = None if self.embed is None else self.embed(inputs + noise)
+        for key, painter, origin in zip(raw.cameras, self.painters, origins, strict=True):
+            frames = raw.frame(state.history, key), raw.frame(real, key)
+            paintings.append(painter(*frames, origin, inputs, condition))
+        read = torch.cat((inputs, *(x.summary for x in paintings)), -1)
         vectors, held = state.features[:, raw.vectors], state.features[:, raw.width :]
         if self.change is not None:  # its loss would drown the cameras', so it sends them none
-            vectors = self._moved(
-                vectors, self.change(torch.cat((inputs, *(x.detach() for x in seen)), -1))
-            )
-        after = self._push(state, raw.join(frames, torch.cat((vectors, held), -1)), code)
-        return after._replace(carry=(real, *origins)), torch.cat((inputs, *seen), -1)
+            seen = (x.summary.detach() for x in paintings)
+            vectors = self._moved(vectors, self.change(torch.cat((inputs, *seen), -1)))
+        features = raw.join([x.frame for x in paintings], torch.cat((vectors, held), -1))
+        after = self._push(state, features, code)
+        carry = real, *(x.origin for x in paintings)
+        return after._replace(carry=carry), read, [x.spots for x in paintings]
 
     def _next(self, state: Recent, code: Tensor, draw: Draw, heads: bool) -> Trajectory:
-        state, read = self._advance(state, code)
+        state, read, _ = self._advance(state, code)
         reward, alive = (
             head.predict(read).mean if heads and head is not None else None
             for head in (self.reward, self.continuation)
@@ -108,15 +113,15 @@ class Flow(Direct):
         """`(N, T - K)`, of a rollout from the first K steps, until a new episode starts."""
         require_transitions(steps.first)
         seen, follows = self._features(steps), self._follows(steps, batch)
-        truth = self._jittered(seen, draw) if self.training and draw.get("sample", True) else seen
+        truth, noise = self._augmented(seen, draw)
         if self.change is not None and learns(self.change):
             self._note_vectors(truth, follows)
         context = min(self.config.history, steps.first.shape[1] - 1)
         now, results = self._last(at_time(steps, slice(context)), truth[:, :context], state), []
         for code in steps.codes[:, context:].unbind(1):
-            now, read = self._advance(now, code)
-            results.append((now.features, read))
-        guess, read = stack(results, 1)
+            now, *outputs = self._advance(now, code, noise)
+            results.append((now.features, *outputs))
+        guess, read, spots = stack(results, 1)
 
         is_step = steps.first[:, context:].cumsum(1) == 0
         counts, losses, target = is_step & follows[:, context - 1 :], {}, truth[:, context:]
@@ -126,6 +131,10 @@ class Flow(Direct):
             else:
                 error = self._vector_error(guess, target, key)
             losses[self.obs_space.label(key)] = error.where(counts, 0)
+        for key, painter, spot in zip(self.raw.cameras, self.painters, spots, strict=True):
+            change = self.raw.frame(truth[:, context - 1 :], key).diff(dim=1)
+            misplaced = painter.keypoints.loss(spot, change).where(counts, 0)
+            losses["keypoints"] = losses.get("keypoints", 0) + misplaced
         if self.reward is not None:
             losses["reward"] = (
                 self.reward.predict(read).loss(batch["reward"][:, context:]).where(is_step, 0)
@@ -140,8 +149,12 @@ class Flow(Direct):
         )
         return Losses(losses, {}, self._last(steps, seen, state), seen, details)
 
-    def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
-        """Each window with its own contrast for each colour."""
+    def _augmented(self, features: Tensor, draw: Draw) -> tuple[Tensor, Tensor | float]:
+        """Each window with its own contrast for each colour, and noise for what steers it."""
+        if not (self.training and draw.get("sample", True) and self.embed is not None):
+            return features, 0.0
+        blank = features.new_zeros(len(features), 2 * (self.raw.vector_dim + self.code_dim))
+        noise = self.config.noise * noise_like(torch.randn, blank, draw.get("generator"))
         frames = [self.raw.frame(features, key) for key in self.raw.cameras]
         for i, frame in enumerate(frames):
             gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], draw.get("generator"))
@@ -152,13 +165,13 @@ class Flow(Direct):
                 )
                 frame = shifted.view(frame.shape)
             frames[i] = frame
-        return self.raw.join(frames, features[..., self.raw.vectors.start :])
+        return self.raw.join(frames, features[..., self.raw.vectors.start :]), noise
 
     @property
     def recipe(self) -> Recipe:
         if self.config.tiny:
             return Recipe(
-                optimizer="muon", lr=1e-3, warmup=20, batch_size=6, length=6, updates=10_000
+                optimizer="muon", lr=1.2e-3, warmup=20, batch_size=5, length=8, updates=2000
             )
         return Recipe(
             optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000

@@ -118,11 +118,8 @@ class PETS(Direct):
     def _losses(self, steps: Steps, batch: Batch, state: Recent | None, draw: Draw) -> Losses:
         """`(N, T - 1)`, one step ahead. A step whose history lies before the window has none."""
         require_transitions(steps.first)
-        features, follows, size = (
-            self._features(steps),
-            self._follows(steps, batch),
-            self.config.history,
-        )
+        features, follows = self._features(steps), self._follows(steps, batch)
+        size = self.config.history
         now = torch.arange(follows.shape[1], device=follows.device)
         start = (now * steps.first[:, :-1]).cummax(1).values  # of each step's episode
         past = torch.maximum(
@@ -133,6 +130,11 @@ class PETS(Direct):
         is_step = ~steps.first[:, 1:] & is_whole
         inputs = self._inputs(history, steps.codes[:, 1:])
         if learns(self.ensemble):
+            if features.shape[1] <= size:
+                raise ValueError(
+                    f"pets reads {size} steps to predict one, so it learns from windows of at "
+                    f"least {size + 1}; got {features.shape[1]}."
+                )
             self._note_vectors(features, follows)
             self.input_scale.update(inputs, is_step)
             if self.config.reward:
