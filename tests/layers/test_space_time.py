@@ -83,3 +83,26 @@ def test_inputs_that_do_not_fit_are_named():
     for layers in (2, 6):
         with pytest.raises(ValueError, match="`carry` must"):
             net(x, carry=build(layers)(x)[1])
+
+
+def test_a_paired_frame_sees_itself_and_the_first_halfs_past():
+    net = wn.SpaceTimeTransformer(8, 2, heads=2, time_every=2, window=3).double()
+    (x, other), is_first = torch.randn(2, 2, 8, 3, 8).double(), torch.arange(16).view(2, 8) == 5
+    y, carry = net(torch.cat((x, other), 1), is_first.tile(2), paired=True)
+    assert_close((y[:, :8], carry), net(x, is_first))
+    for t in range(8):
+        mixed = torch.cat((x[:, :t], other[:, [t]]), 1)
+        assert_close(y[:, 8 + t], net(mixed, is_first[:, : t + 1])[0][:, t])
+
+
+def test_a_large_batch_is_recomputed_to_the_same_gradients(monkeypatch):
+    net, x, calls = (
+        wn.SpaceTimeTransformer(8, 2, heads=2, time_every=2),
+        torch.randn(2, 4, 3, 8),
+        [],
+    )
+    wanted = torch.autograd.grad(net(x)[0].sin().sum(), list(net.parameters()))
+    monkeypatch.setattr("worldnets.layers.space_time._LARGE", 1)
+    net.blocks[1].register_forward_pre_hook(lambda *_: calls.append(None))
+    assert_close(torch.autograd.grad(net(x)[0].sin().sum(), list(net.parameters())), wanted)
+    assert len(calls) == 2

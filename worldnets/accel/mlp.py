@@ -69,10 +69,9 @@ def _plan(mlp: MLP, x: Tensor) -> Plan[Tensor]:
 
 def _plan_ensemble(mlp: EnsembleMLP, x: Tensor, view: Callable[[Tensor], Tensor]) -> Plan[Tensor]:
     """Each layer is one batched product, and then a native norm and activation for each member."""
+    if not mlp.accelerated or x.shape[1] < MANY_ROWS:
+        raise Unfit(f"only the native kernels have a twin, from {MANY_ROWS} rows on")
     gate.require_eager(x)
-    engine = gate.choose_engine(mlp, x, mlp.parameters(), x.shape[1])
-    if not engine.native or engine.dtype != torch.float32 or x.shape[1] < MANY_ROWS:
-        raise Unfit(f"only the native kernels have a twin, in float32 and from {MANY_ROWS} rows on")
     kinds, layers = [gate.stock_class(layer) for layer in mlp.layers], list(mlp.layers)
     hidden = {tuple(kinds[i : i + 4]) for i in range(0, len(kinds) - 1, 4)}
     usual = [
@@ -82,6 +81,9 @@ def _plan_ensemble(mlp: EnsembleMLP, x: Tensor, view: Callable[[Tensor], Tensor]
     ]
     if not hidden <= set(usual) or kinds[-1] is not EnsembleLinear:
         raise Unfit("its layers are not blocks of linear, LayerNorm and a usual activation")
+    engine = gate.choose_engine(mlp, x, mlp.parameters(), x.shape[1])
+    if not engine.native or engine.dtype != torch.float32:
+        raise Unfit("only the native kernels have a twin, in float32")
 
     def run() -> Tensor:
         y = x.float()

@@ -1,6 +1,7 @@
 """Self-attention: within a set of tokens, or causally over a bounded window of time."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -98,6 +99,7 @@ class Attention(Composite):
         every_step: bool = False,
         mask: Tensor | None = None,
         trained: Tensor | None = None,
+        paired: bool = False,
     ) -> tuple[Tensor, Carry]:
         """The output, and the carry from which the sequence can go on.
 
@@ -109,6 +111,8 @@ class Attention(Composite):
             mask: Without a window, bool `(T, T)`: whether each row's token sees each column's.
             trained: The length of the training sequences, a scalar. If they do not fill the
                 window, it shrinks to half of them, so that it slid in training too.
+            paired: The second half of the steps are other versions of the first, as noised frames
+                are. Each sees itself and the first half's earlier steps, and enters no carry.
         """
         self._check(x, is_first, carry, mask)
         lead, rows = x.shape[:-2], math.prod(x.shape[:-2])
@@ -118,7 +122,18 @@ class Attention(Composite):
         reset = resets_for(x, is_first).reshape(rows, x.shape[-2])
         before = self.initial(*lead) if carry is None else carry
         cache = tuple(part.reshape(rows, *part.shape[len(lead) :]) for part in before)
-        y, cache = self._over_time(query, key, value, reset, cache, self.reach(trained), every_step)
+        others: Sequence[Tensor] = ()
+        if paired:
+            (query, key, value, reset), (*others, _) = zip(
+                *(
+                    z.unflatten(1, (2, x.shape[-2] // 2)).unbind(1)
+                    for z in (query, key, value, reset)
+                ),
+                strict=True,
+            )
+        y, cache = self._over_time(
+            query, key, value, reset, cache, self.reach(trained), every_step, others
+        )
         return self.out(y).view(x.shape), tuple(z.reshape(*lead, *z.shape[1:]) for z in cache)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -160,6 +175,7 @@ class Attention(Composite):
         cache: Carry,
         reach: Tensor | int,
         every: bool,
+        others: Sequence[Tensor],
     ) -> tuple[Tensor, Carry]:
         """Keys are cached before they are rotated, so positions never grow with time."""
         (old_keys, old_values, used), length = cache, query.shape[1]
@@ -168,7 +184,8 @@ class Attention(Composite):
         values = torch.cat((old_values, value.to(old_values.dtype)), 1)
         episodes = torch.cat((torch.where(used == 0, -1, 0), episode), 1)
 
-        y = self._in_chunks(query, keys.to(query.dtype), values.to(query.dtype), episodes, reach)
+        seen = keys.to(query.dtype), values.to(query.dtype)
+        y = self._in_chunks(query, *seen, episodes, reach, others)
 
         if every:
             keys, values, episodes = (_spans(z[:, 1:], past, 1) for z in (keys, values, episodes))
@@ -177,33 +194,57 @@ class Attention(Composite):
         return y, (keys[:, length:], values[:, length:], in_use.to(used.dtype))
 
     def _in_chunks(
-        self, query: Tensor, keys: Tensor, values: Tensor, episodes: Tensor, reach: Tensor | int
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        episodes: Tensor,
+        reach: Tensor | int,
+        others: Sequence[Tensor],
     ) -> Tensor:
         """Each chunk of queries reads its own steps, and the window before them."""
         length, past = query.shape[1], keys.shape[1] - query.shape[1]
         size = min(length, past + 1)
-        query, keys, values, episodes = (
+        query, keys, values, episodes, *others = (
             F.pad(z, (0, 0) * (z.dim() - 2) + (0, -length % size)) if length % size else z
-            for z in (query, keys, values, episodes)
+            for z in (query, keys, values, episodes, *others)
         )
-        query = query.unflatten(1, (query.shape[1] // size, size))
+        query, *others = (z.unflatten(1, (z.shape[1] // size, size)) for z in (query, *others))
         keys, values, episodes = (_spans(z, past + size, size) for z in (keys, values, episodes))
         steps = torch.arange(past + size, device=query.device)
         age = steps[past:, None] - steps
         sees = (episodes[..., past:, None] == episodes[..., None, :]) & (age >= 0) & (age < reach)
+        if others:
+            query, keys, values = (
+                torch.cat(z, 2) for z in zip((query, keys, values), others, strict=True)
+            )
+            itself = (age[:, past:] == 0).expand(*sees.shape[:-1], -1)
+            sees = torch.cat(
+                (F.pad(sees, (0, size)), torch.cat((sees & (age > 0), itself), -1)), -2
+            )
+            steps = torch.cat((steps, steps[past:]))
 
         # A masked NaN would still spread. So it is taken out, and put back where it is seen.
         spoilt = (sees & ~(_is_finite(keys) & _is_finite(values))[..., None, :]).any(-1)
         q, k, v = (z.nan_to_num(0, 0, 0).flatten(0, 1) for z in (query, keys, values))
-        y = self._attend(q, k, v, sees.flatten(0, 1)[:, None]).unflatten(0, query.shape[:2])
+        y = self._attend(q, k, v, sees.flatten(0, 1)[:, None], steps).unflatten(0, query.shape[:2])
         y = torch.where((spoilt | ~_is_finite(query))[..., None], math.nan, y)
-        return y.flatten(1, 2)[:, :length]
+        halves = [half.flatten(1, 2)[:, :length] for half in y.split(size, 2)]
+        return torch.cat(halves, 1) if others else halves[0]
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        """`(N, T, heads, D)` to `(N, T, width)`. The queries stand at the last T of the keys."""
+    def _attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        places: Tensor | None = None,
+    ) -> Tensor:
+        """`(N, T, heads, D)` to `(N, T, width)`. The queries have the keys' last T `places`."""
         length, shared = query.shape[1], self.heads // self.kv_heads
         if not self.plain:
-            query, keys = rotated(query, keys.shape[1] - length), rotated(keys, 0)
+            places = torch.arange(keys.shape[1], device=keys.device) if places is None else places
+            query, keys = rotated(query, places[-length:]), rotated(keys, places)
         # Heads that share their keys become further rows, so that no key is copied.
         query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
@@ -216,9 +257,8 @@ class Attention(Composite):
             logits = self.soft_cap * logits.tanh()
             logits = logits if mask is None else torch.where(mask, logits, -1e30)
             y = F.dropout(logits.softmax(-1), dropout).to(values.dtype) @ values
-            y = (
-                y if mask is None else y * mask.any(-1, keepdim=True)
-            )  # as in torch's, if none is seen
+            if mask is not None:  # as in torch's, a query that sees nothing gives 0
+                y = y * mask.any(-1, keepdim=True)
         return rearrange(y, "n g (s t) d -> n t (g s d)", s=shared)
 
     def _example_inputs(self) -> tuple[object, ...]:
@@ -237,10 +277,10 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.detach().sum((-2, -1)).isfinite()
 
 
-def rotated(x: Tensor, first: int) -> Tensor:
-    """Rotary positions (Su et al. 2021) for `(*B, T, heads, D)`, counted from `first`."""
+def rotated(x: Tensor, places: Tensor) -> Tensor:
+    """Rotary positions (Su et al. 2021) for `(*B, T, heads, D)`, at `places` `(T)`."""
     half, wide = x.shape[-1] // 2, at_least_float32(x.dtype)
     rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=wide) / half)
-    angles = torch.arange(first, first + x.shape[-3], device=x.device)[:, None, None] * rates
+    angles = places[:, None, None] * rates
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return torch.addcmul(x * cos.tile(2), x.roll(half, -1), torch.cat((-sin, sin), -1))

@@ -18,7 +18,9 @@ class Branches:
         self.block, self.reach, self.is_used = block, block.attention.reach(trained), used != 0
         # A slot that is not in use may hold anything.
         keys, values = (x.where(self.is_used[..., None, None], 0) for x in (keys, values))
-        self.past_keys = rearrange(rotated(keys, 0), "b t g d -> b g d t")
+        self.past_keys = rearrange(
+            rotated(keys, torch.arange(keys.shape[1], device=keys.device)), "b t g d -> b g d t"
+        )
         self.past_values = rearrange(values, "b t g d -> b g t d")
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
@@ -27,7 +29,8 @@ class Branches:
         block, attention, past = self.block, self.block.attention, self.is_used.shape[1]
         now = past + len(self.keys)
         query, key, value = attention.project(block.attention_norm(x))
-        query, key = (rotated(z[..., None, :, :], now)[..., 0, :, :] for z in (query, key))
+        place = torch.full((1,), now, device=query.device)
+        query, key = (rotated(z[..., None, :, :], place)[..., 0, :, :] for z in (query, key))
         self.keys.append(key)
         self.values.append(value)
         query = rearrange(

@@ -1,16 +1,23 @@
 """Dreamer 4's transformer, over the tokens of each frame and over time."""
 
-from torch import Tensor, nn
+from functools import partial
 
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from worldnets._base.private import is_transformed
 from worldnets.layers.base import Carry, Composite, as_size, check_width, resets_for
 from worldnets.layers.norm import RMSNorm
 from worldnets.layers.transformer import TransformerBlock
+
+_LARGE = 2**22  # values in an input, from which a block keeps some thirty times as many
 
 
 class SpaceTimeTransformer(Composite):
     """Blocks that attend within a frame, of which every few attend over time instead.
 
-    A time block is causal, runs on each token slot apart, and stops at `is_first`.
+    A time block is causal, runs on each token slot apart, and stops at `is_first`. On a large
+    batch, blocks keep no activations, and run again in the backward pass.
 
     Args:
         width, heads, kv_heads, soft_cap: See `Attention`.
@@ -70,6 +77,7 @@ class SpaceTimeTransformer(Composite):
         every_step: bool = False,
         mask: Tensor | None = None,
         trained: Tensor | None = None,
+        paired: bool = False,
     ) -> tuple[Tensor, Carry]:
         """As `Attention.forward`; `mask` tells the tokens that each sees in its frame."""
         check_width(self, x, self.input_dim)
@@ -85,13 +93,17 @@ class SpaceTimeTransformer(Composite):
             )
         reset = resets_for(x[..., 0, :], is_first)[..., None].expand(x.shape[:-1]).mT
         after: Carry = ()
+        recomputes = self.training and not is_transformed() and x.numel() >= _LARGE
         for block, window in zip(self.blocks, self.windows, strict=True):
+            run = partial(checkpoint, block, use_reentrant=False) if recomputes else block
             if window is None:
-                x, _ = block(x, mask=mask)
+                x, _ = run(x, mask=mask)
             else:
                 before = None if carry is None else carry[len(after) : len(after) + 3]
                 slots = x.transpose(-3, -2)
-                x, cache = block(slots, reset, before, every_step=every_step, trained=trained)
+                x, cache = run(
+                    slots, reset, before, every_step=every_step, trained=trained, paired=paired
+                )
                 if every_step:
                     cache = tuple(z.transpose(x.dim() - 3, x.dim() - 2) for z in cache)
                 x, after = x.transpose(-3, -2), after + cache

@@ -78,6 +78,7 @@ class TransformerBlock(Composite):
         every_step: bool = False,
         mask: Tensor | None = None,
         trained: Tensor | None = None,
+        paired: bool = False,
     ) -> tuple[Tensor, Carry]:
         check_sequence(self, x, self.input_dim)
         mixed, carry = self.attention(
@@ -87,6 +88,7 @@ class TransformerBlock(Composite):
             every_step=every_step,
             mask=mask,
             trained=trained,
+            paired=paired,
         )
         x = x + mixed
         return x + self.mlp(self.mlp_norm(x)), carry

@@ -23,7 +23,7 @@ from worldnets.training.recipe import Recipe
 
 DEFAULTS = {"frames": 7000, "context": 5, "horizon": 15, "stride": 1, "hide": [], "cache": True}
 DEFAULTS |= dict.fromkeys((*sources.READING, "resize", "seconds", "init", "freeze"))
-_TINY_SECONDS = 780  # with reading and reporting, a quarter of an hour
+_TINY_SECONDS = 720  # with reading and reporting, a quarter of an hour
 _CHECKS, _CHECK_WINDOWS = 4, 32  # evaluations on the way, and their size
 
 

@@ -11,7 +11,7 @@ from worldnets.layers.base import keeping_random_state
 from worldnets.training.recipe import Recipe
 
 # Of one core of a laptop.
-_FLOPS_PER_SECOND, _SECONDS_PER_CALL = 30e9, 40e-6
+_FLOPS_PER_SECOND, _SECONDS_PER_CALL = 30e9, 200e-6
 
 
 def updates_within(seconds: float, model: Model, recipe: Recipe) -> int:

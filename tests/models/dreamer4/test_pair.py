@@ -59,7 +59,7 @@ def test_its_summary_has_both_halves_and_every_weight(model):
     rows = {row.var_name: row.output_size for row in table.summary_list if row.depth == 1}
     assert list(rows) == ["tokenizer", "dynamics"] and rows["tokenizer"] == [1, 16]
     (last,) = {row for row in table.summary_list if row.module is model.dynamics.narrow}
-    assert last.output_size == [1, 16, 2, 3]
+    assert last.output_size == [1, 2 * 16, 2, 3]  # each frame as past, and as noisy
     assert table.total_params == sum(weight.numel() for weight in model.parameters())
 
 

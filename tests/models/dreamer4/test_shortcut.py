@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map
 
 from tests.models.dreamer4.parts import ACTIONS, dynamics, reach, seeded, trained
 from tests.observations.samples import random_value
-from worldnets.models.dreamer4.shortcut import Frames, ShortcutDynamics
+from worldnets.models.dreamer4.shortcut import Frames, Noisy, ShortcutDynamics
 from worldnets.spaces import Discrete, Vector
 
 gym = pytest.importorskip("gymnasium")
@@ -23,11 +23,12 @@ def with_network(network, **options):
     """Dynamics whose guess at z is `network(x, signal, step)`, and the inputs of each call."""
     model, calls = dynamics(**options).double(), []
 
-    def denoise(noisy, signal, step, carry, every_step=False):
-        x = noisy.latents
-        calls.append((x, signal[..., None, None], step[..., None, None]))
-        cache = torch.zeros(*x.shape[: -2 if every_step else -3], 1, 1, 1, 1)
-        return network(*calls[-1]), x[..., 0, :], (cache,)
+    def denoise(noisy, carry, paired=False):
+        inputs = noisy.latents, noisy.signal[..., None, None], noisy.step[..., None, None]
+        x, halves = noisy.latents, zip(*(z.chunk(1 + paired, -3) for z in inputs), strict=True)
+        calls.extend(halves)
+        cache = torch.zeros(*calls[-1][0].shape[: -2 if paired else -3], 1, 1, 1, 1)
+        return network(*inputs), x[..., 0, :], (cache,)
 
     model._denoise = denoise
     return model, calls
@@ -40,7 +41,7 @@ def test_the_loss_and_its_gradient_follow_the_formulas_of_shortcut_forcing():
     gain, (latents, *rows) = torch.tensor(0.5).double().requires_grad_(), frames(8, 5)
     model, calls = with_network(lambda x, signal, step: gain * x + signal + step)
     found, wanted = model(latents, *rows).flatten(), []
-    for z, x, signal, step in zip(latents.flatten(0, 1), *calls[-1], strict=True):
+    for z, x, signal, step in zip(*(x.flatten(0, 1) for x in (latents, *calls[1])), strict=True):
         target = (z - x) / (1 - signal)
         if step > 1 / 8:
             first = velocity(x, signal, step / 2)
@@ -64,7 +65,7 @@ def test_by_default_three_frames_in_four_have_a_real_target_and_half_are_pure_no
     model, calls = with_network(lambda x, *_: x, max_steps=4)
     (latents, *rows), before = frames(4, 6000), torch.get_rng_state()
     model(latents, *rows, generator=seeded())
-    x, signal, step = (each.view(4, 6000, *each.shape[2:]) for each in calls[-1])
+    x, signal, step = calls[1]
     counts = Counter(zip(step.flatten().tolist(), signal.flatten().tolist(), strict=True))
     wanted = {
         (1 / n, i / n): 24000 * share * (0.5 * (i == 0) + 0.5 / n)
@@ -84,7 +85,7 @@ def test_the_past_has_the_light_noise_of_sampling_and_a_context_has_no_loss():
     assert (signal == 7 / 8).all() and (step == 1 / 8).all()
     assert (past - 7 / 8 * latents).std().item() == pytest.approx(1 / 8, rel=0.03)
     assert not loss[:, :2].any() and loss[:, 2].any()
-    assert (calls[-1][2] > 1 / 8).sum() == 1500
+    assert (calls[1][2] > 1 / 8).sum() == 1500
     with pytest.raises(ValueError, match="`context` must be from 0 to 2"):
         model(*frames(3), context=3)
 
@@ -92,7 +93,7 @@ def test_the_past_has_the_light_noise_of_sampling_and_a_context_has_no_loss():
 def test_a_network_that_knows_the_latents_has_no_loss_and_samples_them():
     latents, actions, is_first = frames(50, 1)
     latents = latents[:1].expand(50, -1, -1, -1)
-    model, _ = with_network(lambda x, *_: latents[: len(x)])
+    model, _ = with_network(lambda x, *_: latents[0, 0].expand_as(x))
     assert model(latents, actions, is_first).max() < 1e-20
     for steps in (1, 2, 8):
         carry = model.observe(latents, actions, is_first)
@@ -143,7 +144,7 @@ def test_no_frame_sees_a_later_one_or_an_earlier_episode():
     is_first[3], levels = True, torch.full((6,), 0.5)
     actions = torch.rand(6, 2).double().requires_grad_()
     noisy = Frames(latents.requires_grad_(), actions, is_first)
-    guess, *_ = model._denoise(noisy, levels, levels, None)
+    guess, *_ = model._denoise(Noisy(*noisy, levels, levels), None)
     assert reach(guess, latents) == [[0], [0, 1], [0, 1, 2], [3], [3, 4], [3, 4, 5]]
     # A row's action led to it, so a first row has none.
     loss = model(latents, actions, is_first)
@@ -184,7 +185,7 @@ def test_cached_generation_equals_a_full_pass_for_every_step(steps):
         for signal in (torch.arange(steps) / steps).tolist():
             levels = torch.tensor([[7 / 8] * t + [signal], [1 / 8] * t + [1 / steps]])
             noisy = Frames(torch.cat((past, x), 1), codes[:, : t + 1], is_first[:, : t + 1])
-            guess = model._denoise(noisy, *levels[:, None].expand(2, 2, -1), None)[0][:, t:]
+            guess = model._denoise(Noisy(*noisy, *levels[:, None].expand(2, 2, -1)), None)[0][:, t:]
             x = x + (guess - x) / (1 - signal) / steps
         assert_close(found[:, t - 3], x[:, 0])
         past = torch.cat((past, 7 / 8 * x + noise(1) / 8), 1)
@@ -203,7 +204,7 @@ def test_the_network_tells_every_signal_and_step_apart():
     model, (latents, actions, is_first) = trained(dynamics()), frames(1, 1)
     levels = torch.tensor([(i / n, 1 / n) for n in (1, 2, 4, 8) for i in range(n)]).T[..., None]
     x, codes = latents.expand(15, 1, 2, 3), model._encode(actions, None).expand(15, 1, -1)
-    guesses, *_ = model._denoise(Frames(x, codes, is_first.expand(15, 1)), *levels, None)
+    guesses, *_ = model._denoise(Noisy(x, codes, is_first.expand(15, 1), *levels), None)
     assert torch.pdist(guesses.flatten(1)).min() > 1e-4
 
 

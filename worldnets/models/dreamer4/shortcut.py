@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from worldnets._base.states import select
+from worldnets._base.states import add_time_axis, select
 from worldnets._base.tensors import noise_like
 from worldnets.core.saveable import Description, Saveable
 from worldnets.functional import upcast
@@ -32,6 +32,16 @@ class Frames(NamedTuple):
     latents: Tensor
     codes: Tensor  # of the action that led to it
     reset: Tensor
+
+
+class Noisy(NamedTuple):
+    """`Frames` on their way from noise, with the share of signal and the sampler's next step."""
+
+    latents: Tensor
+    codes: Tensor
+    reset: Tensor
+    signal: Tensor
+    step: Tensor
 
 
 class ShortcutDynamics(Saveable):
@@ -142,60 +152,62 @@ class ShortcutDynamics(Saveable):
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor, Carry]:
         """Each frame's loss, summary and cache, `(*B, T, ...)`."""
-        summary, caches = self.remember(frames, None, sample, generator, every_step=True)
-        losses = self._loss(*_apart(frames, caches), share, sample, generator)
-        losses = self.trained_length.note(losses, frames.reset.shape[-1], self)
-        return losses.view(frames.reset.shape), summary, caches
+        past = self._lightly_noised(frames, sample, generator)
+        noisy, rows = (
+            self._noised(frames, share, generator) if sample else (self._blank(frames), None)
+        )
+        guess, summary, caches = self._denoise_after(past, noisy)
+        target = frames.latents
+        if rows is not None and len(rows):
+            ends = self._two_halves(*_apart(noisy, caches, rows))[:, 0]
+            target = target.flatten(0, -3).index_copy(0, rows, ends).view_as(target)
+        losses = (guess - target).square().mean((-2, -1))
+        return self.trained_length.note(losses, frames.reset.shape[-1], self), summary, caches
 
     def fill(self, frames: Frames, missing: Tensor) -> Frames:
         """`frames`, with the network's guess in place of the latents under `missing` `(*B, T)`."""
-        _, caches = self.remember(frames, None, sample=False, every_step=True)
-        guess = self._mean(*_apart(frames, caches)).view_as(frames.latents)
+        guess, _, _ = self._denoise_after(self._lightly_noised(frames, False), self._blank(frames))
         return frames._replace(latents=torch.where(_spread(missing), guess, frames.latents))
 
-    def _mean(self, frames: Frames, carry: Carry) -> Tensor:
-        """The latents that the past and the action alone suggest."""
-        blank, zero = torch.zeros_like(frames.latents), torch.zeros_like(frames.latents[..., 0, 0])
-        return self._denoise(
-            frames._replace(latents=blank), zero, zero + 1 / self.max_steps, carry
-        )[0]
+    def _blank(self, frames: Frames) -> Noisy:
+        """Frames without signal or noise, for which the network guesses the mean."""
+        zero = torch.zeros_like(frames.latents[..., 0, 0])
+        return Noisy(torch.zeros_like(frames.latents), *frames[1:], zero, zero + 1 / self.max_steps)
 
-    def _loss(
-        self,
-        frames: Frames,
-        carry: Carry,
-        share: float,
-        sample: bool,
-        generator: torch.Generator | None,
-    ) -> Tensor:
-        """Of `(N, 1)` frames. At the smallest step the target is z; two half steps give others."""
-        clean = target = frames.latents
-        step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
-        signal, noisy = torch.zeros_like(step), torch.zeros_like(clean)
-        if sample:
-            order, size, level = noise_like(torch.rand, step.expand(3, -1, -1), generator)
-            rows = order[:, 0].argsort()[: round(share * len(step))]
-            step[rows] = 0.5 ** (size[rows] * math.log2(self.max_steps)).floor()
-            # Half of the frames are pure noise, where all must come from the past and the action.
-            signal = ((2 * level - 1).clamp(min=0) / step).floor() * step
-            noisy = noise_like(torch.randn, clean, generator).lerp(clean, _spread(signal))
-            if len(rows):
-                inputs = select((frames._replace(latents=noisy), signal, step, carry), rows)
-                target = clean.index_copy(0, rows, self._two_halves(*inputs))
-        guess, _, _ = self._denoise(frames._replace(latents=noisy), signal, step, carry)
-        return (guess - target).square().mean((-2, -1))
+    def _lightly_noised(
+        self, frames: Frames, sample: bool, generator: torch.Generator | None = None
+    ) -> Noisy:
+        """Light noise on the past makes the model doubt its own errors."""
+        blank = self._blank(frames)
+        signal = 1 - max(round(self.context_noise * self.max_steps), 1) * blank.step
+        noise = noise_like(torch.randn, frames.latents, generator) if sample else blank.latents
+        return blank._replace(latents=noise.lerp(frames.latents, _spread(signal)), signal=signal)
+
+    def _noised(
+        self, frames: Frames, share: float, generator: torch.Generator | None
+    ) -> tuple[Noisy, Tensor]:
+        """Frames to learn from, and the flat indices of those with more than the smallest step."""
+        step = torch.full_like(frames.latents[..., 0, 0], 1 / self.max_steps).flatten()
+        order, size, level = noise_like(torch.rand, step.expand(3, -1), generator)
+        rows = order.argsort()[: round(share * len(step))]
+        step[rows] = 0.5 ** (size[rows] * math.log2(self.max_steps)).floor()
+        # Half of the frames are pure noise, where all must come from the past and the action.
+        signal = ((2 * level - 1).clamp(min=0) / step).floor() * step
+        signal, step = signal.view(frames.reset.shape), step.view(frames.reset.shape)
+        noise = noise_like(torch.randn, frames.latents, generator)
+        return Noisy(noise.lerp(frames.latents, _spread(signal)), *frames[1:], signal, step), rows
 
     @torch.no_grad()
-    def _two_halves(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Tensor:
+    def _two_halves(self, noisy: Noisy, carry: Carry) -> Tensor:
         """The z toward which one whole step must head, to land where two half steps do."""
-        halfway = self._move(noisy, signal, step / 2, carry)
-        landed = self._move(halfway, signal + step / 2, step / 2, carry)
-        return noisy.latents.lerp(landed.latents, _spread((1 - signal) / step))
+        landed = self._move(self._move(noisy._replace(step=noisy.step / 2), carry), carry)
+        return noisy.latents.lerp(landed.latents, _spread((1 - noisy.signal) / noisy.step))
 
-    def _move(self, noisy: Frames, signal: Tensor, step: Tensor, carry: Carry) -> Frames:
-        """One step of sampling, from `signal` to `signal + step`."""
-        guess, _, _ = self._denoise(noisy, signal, step, carry)
-        return noisy._replace(latents=noisy.latents.lerp(guess, _spread(step / (1 - signal))))
+    def _move(self, noisy: Noisy, carry: Carry) -> Noisy:
+        """One step of sampling."""
+        guess, _, _ = self._denoise(noisy, carry)
+        latents = noisy.latents.lerp(guess, _spread(noisy.step / (1 - noisy.signal)))
+        return noisy._replace(latents=latents, signal=noisy.signal + noisy.step)
 
     @torch.no_grad()
     def observe(
@@ -252,12 +264,15 @@ class ShortcutDynamics(Saveable):
         for code in codes.split(1, -2):
             zero = torch.zeros_like(upcast(code[..., 0]))
             frame = Frames(zero.new_zeros(*zero.shape, *self.latent_shape), code, zero.bool())
+            noisy = self._blank(frame)
             if sample:
-                frame = frame._replace(latents=noise_like(torch.randn, frame.latents, generator))
-                for done in range(steps):
-                    frame = self._move(frame, zero + done / steps, zero + 1 / steps, carry)
-            else:
-                frame = frame._replace(latents=self._mean(frame, carry))
+                noise = noise_like(torch.randn, frame.latents, generator)
+                noisy = noisy._replace(latents=noise, step=zero + 1 / steps)
+                for _ in range(steps):
+                    noisy = self._move(noisy, carry)
+            frame = frame._replace(
+                latents=noisy.latents if sample else self._denoise(noisy, carry)[0]
+            )
             summary, carry = self.remember(frame, carry, sample, generator)
             latents.append(frame.latents)
             summaries.append(summary)
@@ -269,26 +284,25 @@ class ShortcutDynamics(Saveable):
         carry: Carry | None,
         sample: bool = True,
         generator: torch.Generator | None = None,
-        every_step: bool = False,
     ) -> tuple[Tensor, Carry]:
-        """Each frame's summary, and the cache. Light noise makes the model doubt its own errors."""
-        clean = frames.latents
-        step = torch.full_like(clean[..., 0, 0], 1 / self.max_steps)
-        signal = 1 - max(round(self.context_noise * self.max_steps), 1) * step
-        noise = noise_like(torch.randn, clean, generator) if sample else torch.zeros_like(clean)
-        noisy = frames._replace(latents=noise.lerp(clean, _spread(signal)))
-        return self._denoise(noisy, signal, step, carry, every_step)[1:]
+        """Each frame's summary, and the cache after the last."""
+        return self._denoise(self._lightly_noised(frames, sample, generator), carry)[1:]
+
+    def _denoise_after(self, past: Noisy, noisy: Noisy) -> tuple[Tensor, Tensor, Carry]:
+        """In one pass: the guess for each noisy frame, and the past's summaries and caches."""
+        time = past.reset.dim() - 1
+        both = Noisy(*(torch.cat(pair, time) for pair in zip(past, noisy, strict=True)))
+        guess, summary, caches = self._denoise(both, None, paired=True)
+        length = past.reset.shape[-1]
+        return guess[..., length:, :, :], summary[..., :length, :], caches
 
     def _denoise(
-        self,
-        noisy: Frames,
-        signal: Tensor,
-        step: Tensor,
-        carry: Carry | None,
-        every_step: bool = False,
+        self, noisy: Noisy, carry: Carry | None, paired: bool = False
     ) -> tuple[Tensor, Tensor, Carry]:
         """The network: its guess at z, the action token's output as a summary, and the cache."""
-        level, halvings = (x.round().long() for x in (signal * self.max_steps, -step.log2()))
+        level, halvings = (
+            x.round().long() for x in (noisy.signal * self.max_steps, -noisy.step.log2())
+        )
         when = torch.cat((self.signals(level), self.steps(halvings)), -1)
         given = torch.stack((self.action(noisy.codes), when), -2)
         tokens = torch.cat((self.widen(noisy.latents.to(noisy.codes.dtype)), given), -2)
@@ -296,7 +310,8 @@ class ShortcutDynamics(Saveable):
             self.slots(tokens),
             noisy.reset,
             carry,
-            every_step=every_step,
+            every_step=paired,
+            paired=paired,
             trained=self.trained_length(),
         )
         count = self.latent_shape[0]
@@ -328,14 +343,12 @@ class ShortcutDynamics(Saveable):
         return latents, self.action_space.example(1, 1, device=latents.device), latents[..., 0, 0]
 
 
-def _apart(frames: Frames, caches: Carry) -> tuple[Frames, Carry]:
-    """Each frame as a sequence of its own, `(N, 1)`, with the cache of the frame before it."""
-    time, reset = frames.reset.dim() - 1, frames.reset
-    frames = frames._replace(
-        reset=reset | (torch.arange(reset.shape[-1], device=reset.device) == 0)
-    )
-    before = tuple(x.flatten(0, time).contiguous().roll(1, 0) for x in caches)
-    return Frames(*(x.flatten(0, time)[:, None] for x in frames)), before
+def _apart(noisy: Noisy, caches: Carry, rows: Tensor) -> tuple[Noisy, Carry]:
+    """The frames at flat indices as sequences `(N, 1)`, each with the cache of the frame before."""
+    *lead, time = torch.unravel_index(rows, noisy.reset.shape)
+    chosen = select(noisy, *lead, time)
+    chosen = chosen._replace(reset=chosen.reset | (time == 0))
+    return add_time_axis(chosen), tuple(x.detach()[(*lead, time - 1)] for x in caches)
 
 
 def _spread(x: Tensor) -> Tensor:
