@@ -8,7 +8,7 @@ from worldnets._base.settings import Settings
 class Config(Settings):
     """What `wn.create_model("flow", ...)` builds from."""
 
-    _may_be_zero = "middle", "shift", "noise"
+    _may_be_zero = ("middle",)
 
     channels: tuple[int, ...] = (64, 96, 128, 192)
     """The widths of the U-Net's levels."""
@@ -25,10 +25,6 @@ class Config(Settings):
     """The spots in each frame that follow the actions and the vector keys."""
     jitter: float = 0.1
     """How far each training window's colours change, so that no scene is learnt by heart."""
-    noise: float = 0.0
-    """On the z-scores that steer the U-Net, in training, for the same reason."""
-    shift: int = 0
-    """And by how many pixels it moves, as a camera drifts."""
     reward: bool = True
     continuation: bool = True
     tiny: bool = False

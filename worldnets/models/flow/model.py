@@ -16,7 +16,6 @@ from worldnets.functional import upcast
 from worldnets.layers.base import Carry, by_key, learns
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.mlp import MLP
-from worldnets.layers.shift import random_shift
 from worldnets.models.flow.config import SIZES, Config
 from worldnets.models.flow.painter import Painter
 from worldnets.spaces.batch import Batch
@@ -81,13 +80,11 @@ class Flow(Direct):
             real.new_zeros(*real.shape[:-1], 2, *x.size) for x in self.raw.cameras.values()
         )
 
-    def _advance(
-        self, state: Recent, code: Tensor, noise: Tensor | float = 0.0
-    ) -> tuple[Recent, Tensor, list[Tensor]]:
+    def _advance(self, state: Recent, code: Tensor) -> tuple[Recent, Tensor, list[Tensor]]:
         """The next state, what the heads read, and each camera's keypoints."""
         raw, (real, *origins), paintings = self.raw, state.carry, []
         inputs = self._vector_inputs(state, torch.cat((code, state.codes[:, -1]), -1))
-        condition = None if self.embed is None else self.embed(inputs + noise)
+        condition = None if self.embed is None else self.embed(inputs)
         for key, painter, origin in zip(raw.cameras, self.painters, origins, strict=True):
             frames = raw.frame(state.history, key), raw.frame(real, key)
             paintings.append(painter(*frames, origin, inputs, condition))
@@ -113,13 +110,13 @@ class Flow(Direct):
         """`(N, T - K)`, of a rollout from the first K steps, until a new episode starts."""
         require_transitions(steps.first)
         seen, follows = self._features(steps), self._follows(steps, batch)
-        truth, noise = self._augmented(seen, draw)
+        truth = self._jittered(seen, draw) if self.training and draw.get("sample", True) else seen
         if self.change is not None and learns(self.change):
             self._note_vectors(truth, follows)
         context = min(self.config.history, steps.first.shape[1] - 1)
         now, results = self._last(at_time(steps, slice(context)), truth[:, :context], state), []
         for code in steps.codes[:, context:].unbind(1):
-            now, *outputs = self._advance(now, code, noise)
+            now, *outputs = self._advance(now, code)
             results.append((now.features, *outputs))
         guess, read, spots = stack(results, 1)
 
@@ -149,29 +146,20 @@ class Flow(Direct):
         )
         return Losses(losses, {}, self._last(steps, seen, state), seen, details)
 
-    def _augmented(self, features: Tensor, draw: Draw) -> tuple[Tensor, Tensor | float]:
-        """Each window with its own contrast for each colour, and noise for what steers it."""
-        if not (self.training and draw.get("sample", True) and self.embed is not None):
-            return features, 0.0
-        blank = features.new_zeros(len(features), 2 * (self.raw.vector_dim + self.code_dim))
-        noise = self.config.noise * noise_like(torch.randn, blank, draw.get("generator"))
-        frames = [self.raw.frame(features, key) for key in self.raw.cameras]
-        for i, frame in enumerate(frames):
+    def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
+        """Each window with its own contrast for each colour."""
+        frames = []
+        for key in self.raw.cameras:
+            frame = self.raw.frame(features, key)
             gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], draw.get("generator"))
-            frame = frame * (1 - 2 * self.config.jitter * gain)
-            if self.config.shift:
-                shifted = random_shift(
-                    frame.flatten(1, 2), self.config.shift, draw.get("generator")
-                )
-                frame = shifted.view(frame.shape)
-            frames[i] = frame
-        return self.raw.join(frames, features[..., self.raw.vectors.start :]), noise
+            frames.append(frame * (1 - 2 * self.config.jitter * gain))
+        return self.raw.join(frames, features[..., self.raw.vectors.start :])
 
     @property
     def recipe(self) -> Recipe:
         if self.config.tiny:
             return Recipe(
-                optimizer="muon", lr=1.2e-3, warmup=20, batch_size=5, length=8, updates=2000
+                optimizer="muon", lr=1.2e-3, warmup=20, batch_size=5, length=8, updates=1800
             )
         return Recipe(
             optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000

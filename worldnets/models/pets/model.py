@@ -178,12 +178,11 @@ class PETS(Direct):
 
     @property
     def search(self) -> dict[str, Any]:
-        tiny = super().search | ({"horizon": 25} if self.config.reward and not self.data else {})
-        return (
-            tiny
-            if self.config.tiny
-            else {"horizon": 30, "candidates": 500, "elites": 50, "iterations": 5}
-        )
+        if not self.config.tiny:
+            return {"horizon": 30, "candidates": 500, "elites": 50, "iterations": 5}
+        if self.data is None:  # an agent's, which searches at each of thousands of steps
+            return {"horizon": 22, "candidates": 100, "elites": 10, "iterations": 3}
+        return super().search
 
 
 def suits(specs: Sequence[Spec]) -> bool:
