@@ -9,7 +9,7 @@ exclude_docs: |
 nav:
   - index.md
   - Start: [tutorial.md, command.md, choosing.md, results.md]
-  - Models: [world-model.md, presets.md, dreamer4.md, tdmpc2.md, jepa.md, extending.md]
+  - Models: [world-model.md, presets.md, dreamer4.md, tdmpc2.md, jepa.md, direct.md, extending.md]
   - Parts: [layers.md, spaces.md, toolkit.md]
   - Data: [replay.md, data.md]
   - Use: [evaluation.md, planning.md, agent.md, saving.md, performance.md]

@@ -26,9 +26,10 @@ def controls(count):
 
 
 def cost(name, device="cpu", rounds=9, **changes):
-    """Of a tiny model on 64x64 frames. All get the same batch and the same search, to a goal."""
+    """Of a tiny model on 64x64 frames, or for pets 24 values. All get one batch and one search."""
     torch.manual_seed(0)
-    model = wn.create_model(name, Image((64, 64, 3)), controls(2), **changes)
+    obs_space = Vector(24) if name == "pets" else Image((64, 64, 3))
+    model = wn.create_model(name, obs_space, controls(2), **changes)
     batch = wn.accelerate(model.to(device)).example_batch(WINDOWS, LENGTH)
     learn, planner = learner(model, model.make_optimizer()), wn.CEM(model, **SEARCH)
     figures = {"parameters": wn.training.numel(model)}

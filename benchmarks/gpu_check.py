@@ -44,6 +44,7 @@ def stages(device):
             100,
             ["benchmarks/families.py", "--device", device, *zoo],
         ),
+        "fit and train": (80, ["benchmarks/commands.py", "--device", device]),
         **{
             title: (limit, ["benchmarks/speed.py", *workload.split(), *speed])
             for title, (limit, workload) in WORKLOADS.items()

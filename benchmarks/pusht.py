@@ -86,14 +86,14 @@ def record(demos, path, episodes, seed, frames):
     np.savez_compressed(path, **obs, prev_action=played, is_first=is_first)
 
 
-def goals(demos, model, count, seed, replan=1):
+def goal(demos, model, replan, seed):
     """Where a held-out demonstration was 25 steps later, to be reached within 50."""
     episodes = [{"obs": x, "prev_action": np.roll(a, 1, 0)} for x, a in demos[-HELD_OUT:]]
     return wn.evaluation.reach_goals(
         wn.Controller(model, replan=replan),
         partial(Table, len(model.obs_space.leaves) > 1),
         reached,
-        goals=count,
+        goals=1,
         distance=25,
         budget=50,
         seed=seed,
@@ -171,12 +171,13 @@ def main():
     elif args.job == "policies":
         policies(demos, wn.load(args.path).eval(), args.count or 50, args.seed)
     else:
+        model, seeds = wn.load(args.path).eval(), 1000 * args.seed + np.arange(args.count or 50)
+        reports = [goal(demos, model, args.replan, seed) for seed in seeds.tolist()]
+        planned, random = np.mean([(x.success, x.random_success) for x in reports], 0)
         print(
-            report := goals(
-                demos, wn.load(args.path).eval(), args.count or 50, args.seed, args.replan
-            )
+            f"Planning reaches {planned:.0%} of {len(seeds)} goals, and random play {random:.0%}."
         )
-        report.draw().save(args.path / "goals.gif")
+        reports[0].draw().save(args.path / "goal.gif")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Needs the `peers` extra, and about 1.5 GiB of memory. The memory figure needs Li
 import argparse
 import multiprocessing
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -108,6 +109,22 @@ def against_size(small, large, rounds):
             )
 
 
+def saving_again(capacity):
+    """The seconds of a save after a thousand new steps, over those of the first."""
+    obs = np.zeros((ENVS, 256), np.float32)
+    replay, times = fill(SequenceReplay(Vector(256), ACTION, capacity, ENVS), obs), []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            started = time.perf_counter()
+            replay.save(folder)
+            times.append(time.perf_counter() - started)
+            for step in range(1024 // ENVS):
+                replay.add(**row(obs, step))
+    print(
+        f"Saving {capacity:,} steps: {times[0]:.2f} s, and then {times[1] / times[0]:.3f} of that"
+    )
+
+
 def peak_resident_bytes():
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return 1024 * int(status["VmHWM"].split()[0])
@@ -134,6 +151,7 @@ def main():
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
     against_sheeprl(args.frames, args.rounds)
     against_size(args.steps // 10, args.steps, args.rounds)
+    saving_again(args.steps)
     if Path("/proc/self/status").exists():  # in a fresh process, whose peak is still low
         context = multiprocessing.get_context("spawn")
         process = context.Process(target=against_raw_data, args=(2 * args.frames,))

@@ -40,6 +40,7 @@ def test_goals_come_from_recorded_episodes():
     report = wn.evaluation.reach_goals(
         controller(), Point, reached, goals=6, distance=6, **recorded
     )
+    assert report.draw().pixels.ndim == 4
     assert report.success == 1 and np.abs(np.array(goals) - 50).max() < 12
 
 

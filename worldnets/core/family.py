@@ -30,7 +30,7 @@ from worldnets.layers.base import as_size, evaluating, resting
 from worldnets.objectives.context import Context
 from worldnets.objectives.own import Objective, as_modules, losses_of
 from worldnets.observations.actions import encode_leaves
-from worldnets.spaces import Schema
+from worldnets.spaces import Schema, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.schema import Checked
 from worldnets.spaces.values import common_lead
@@ -273,6 +273,11 @@ class Family(Model, abstract=True):
         return {"encoders": encoders, "objectives": self._objectives, "conditions": conditions}
 
     # How inputs get to a family.
+
+    @property
+    def _sees_only_vectors(self) -> bool:
+        """Its updates are then cheap, so that a laptop affords more."""
+        return all(isinstance(spec, Vector) for spec in self.predicted.leaves.values())
 
     @property
     def _condition_dim(self) -> int:

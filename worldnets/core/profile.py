@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from worldnets._base.tensors import constant
+from worldnets.functional import upcast
 from worldnets.observations.actions import action_specs, encode_leaves
 from worldnets.observations.keys import flatten_event
 from worldnets.replay import SequenceReplay
@@ -17,7 +18,7 @@ from worldnets.replay.ring import pick
 from worldnets.spaces import Schema, Vector
 from worldnets.spaces.specs import Spec
 
-_STEPS, _WIDEST_ANCHOR = 20_000, 256
+_STEPS, _WIDEST = 20_000, 256
 _SMOOTH = 0.5  # of their deviation, by which actions that are positions change at most in a step
 
 Floats = tuple[float, ...]
@@ -38,6 +39,9 @@ class Profile(NamedTuple):
     """Observed vectors that tell about where the next action lies, as joints tell their targets."""
     anchor: Floats = ()
     """The linear map from those and a 1 to that action, row by row."""
+    moving_keys: tuple[str, ...] = ()
+    movement: tuple[Floats, ...] = ()
+    """For each of those observed vectors, the root mean square of each value's change in a step."""
 
     @classmethod
     def of(
@@ -60,28 +64,27 @@ class Profile(NamedTuple):
         moments = actions.mean((0, 1)), actions.std((0, 1)), pace
         profile = cls(stride, *(tuple(x.tolist()) for x in moments))
 
-        specs_seen = {k: x for k, x in observed.items() if isinstance(x, Vector)}
-        if not (
-            profile.is_smooth and 0 < sum(x.width for x in specs_seen.values()) <= _WIDEST_ANCHOR
-        ):
+        keys = tuple(k for k, x in observed.items() if isinstance(x, Vector) and x.width <= _WIDEST)
+        seen = [columns[replay.obs_space.label(key)][slots].reshape(_STEPS, 2, -1) for key in keys]
+        seen = [torch.from_numpy(x.astype(np.float64)) for x in seen]
+        is_real = torch.from_numpy(~replay._ring.read(["obs_missing"], slots)["obs_missing"].any(1))
+        movement = (x[is_real].diff(dim=1).square().mean((0, 1)).sqrt().nan_to_num() for x in seen)
+        profile = profile._replace(
+            moving_keys=keys, movement=tuple(tuple(x.tolist()) for x in movement)
+        )
+        if not (profile.is_smooth and 0 < sum(x.shape[-1] for x in seen) <= _WIDEST):
             return profile
-        seen = [
-            columns[replay.obs_space.label(k)][slots[:, 0]].reshape(_STEPS, -1) for k in specs_seen
-        ]
-        weights, missed = _regress(torch.from_numpy(np.hstack(seen)).double(), actions[:, stride])
+        weights, missed = _regress(torch.cat(seen, -1)[:, 0], actions[:, stride])
         if not profile._is_small(missed.tolist()):
             return profile
-        return profile._replace(
-            anchor_keys=tuple(specs_seen), anchor=tuple(weights.flatten().tolist())
-        )
+        return profile._replace(anchor_keys=keys, anchor=tuple(weights.flatten().tolist()))
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any] | None) -> "Profile | None":
         """The inverse of `_asdict`."""
         if fields is None:
             return None
-        values: Any = {name: x if name == "stride" else tuple(x) for name, x in fields.items()}
-        return cls(**values)
+        return cls(**{name: _frozen(x) for name, x in fields.items()})
 
     @property
     def is_smooth(self) -> bool:
@@ -103,6 +106,19 @@ class Profile(NamedTuple):
         return (
             (inputs[..., None] * weights).sum(-2).to(like.dtype)
         )  # autocast would round a product
+
+    def steps_apart(self, space: Schema, key: str, now: Tensor, goal: Tensor) -> Tensor:
+        """`(*B)`: the distance between raw values of a moving key, in units of a step's change.
+
+        What is hard to move then counts for more, as a pushed block does beside its pusher.
+        """
+        offset = flatten_event(space.leaves[key], upcast(now) - goal)
+        weights = tuple(1 / x if x else 0.0 for x in self.movement[self.moving_keys.index(key)])
+        return torch.linalg.vector_norm(offset * constant(weights, offset.dtype, offset), dim=-1)
+
+
+def _frozen(x: Any) -> Any:
+    return tuple(map(_frozen, x)) if isinstance(x, list | tuple) else x
 
 
 def _regress(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

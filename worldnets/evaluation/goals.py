@@ -108,7 +108,7 @@ def reach_goals(
         observations = [start()[0] for start, _, _ in tasks]
         success, is_over, shown = np.zeros(goals, bool), np.zeros(goals, bool), []
         for step in range(as_size(budget, "budget")):
-            actions = policy(_joined(space, observations), step)
+            actions = [] if is_over.all() else policy(_joined(space, observations), step)
             for i in np.flatnonzero(~is_over):
                 observations[i], _, terminated, truncated, info = envs[i].step(actions[i])
                 success[i] = reached(info, tasks[i][2])

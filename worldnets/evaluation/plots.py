@@ -15,7 +15,7 @@ from worldnets.evaluation.picture import BLUE, FAINT, INK, ORANGE, Picture, Scen
 
 _MOST_ELEMENTS = 6
 _GREY, _PURPLE, _GREEN = "#c4c9d0", "#8250df", "#1a7f37"
-_SEEN_STYLES = (_GREY, "-", 4.5), (BLUE, ":", 1.8)  # colour, dashes and width
+_SEEN_STYLES = (_GREY, "-", 4.5), (BLUE, ":", 1.8), (_GREEN, "--", 1.2)  # colour, dashes, width
 _ERROR_STYLES = {
     "prediction": (ORANGE, "-", 2.5),
     "reconstruction": (BLUE, ":", 1.8),
@@ -64,7 +64,9 @@ def _curves(scene: Scene) -> tuple[_Page, int]:
     windows, length, width = series[0].shape
     rows, steps = min(width, _MOST_ELEMENTS), np.arange(1, length + 1)
     shown = f" The first {rows} of {width} elements." if rows < width else ""
-    caption = f"{scene.caption} Shaded: the model gets only the actions.{shown}"
+    caption = (
+        scene.caption + " Shaded: the model gets only the actions." * bool(scene.dreamt) + shown
+    )
     page = _Page(rows, windows, 1.5, scene.title, caption)
     for (element, window), axes in np.ndenumerate(page.axes):
         dream_styles = ((colour, "-", 1.8) for colour in itertools.cycle((ORANGE, _PURPLE, _GREEN)))

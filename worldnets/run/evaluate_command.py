@@ -33,7 +33,7 @@ def run(given: Mapping[str, Any], team: Team) -> bool:
             "training data. Name a folder of other episodes."
         )
     window = sources.window(data, args.context, args.horizon)
-    report = evaluate(model.to(args.device), data.held_out, *window, seed=args.seed, probe=True)
+    report = evaluate(model.to(args.device), data.held_out, *window, seed=args.seed)
     findings = [x.text for x in diagnose(report, has_actions=data.has_action)]
     episodes = "held-out episodes" if is_own else "all episodes"
     pictures = pages.write_report(report, name, episodes, path)

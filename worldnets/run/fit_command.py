@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from worldnets.core.direct import Direct
 from worldnets.core.model import Model
 from worldnets.evaluation import Report, diagnose, evaluate, plots
 from worldnets.fast import accelerate
@@ -56,10 +57,8 @@ def run(given: Mapping[str, Any], team: Team) -> bool:
             folder.write_settings(setup.settings_of(args, recipe))
         print(f"{args.model}: {numel(model):,} parameters on {args.device}", flush=True)
 
-        def score(windows: int) -> Report:
-            report = evaluate(
-                model, data.held_out, *window, windows, probe=windows > _CHECK_WINDOWS
-            )
+        def score(windows: int, probe: bool = False) -> Report:
+            report = evaluate(model, data.held_out, *window, windows, probe=probe)
             journal.write({f"held_out/{key}": report.ratio(key) for key in report.errors})
             return report
 
@@ -88,7 +87,8 @@ def run(given: Mapping[str, Any], team: Team) -> bool:
                 return False
             if not team.leads:
                 return True
-            print(report := score(256))
+            # The features of a direct model are the observations, which need no probe.
+            print(report := score(256, bool(args.hide) or not isinstance(model, Direct)))
         trained_on = evaluate(model, data.train, *window, 128, probe=False)
         findings = [x.text for x in diagnose(report, trained_on, data.has_action)]
         _write(report, findings, journal, setup.settings_of(args, recipe))

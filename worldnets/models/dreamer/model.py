@@ -217,14 +217,18 @@ class WorldModel(Family, FastModule, Upgrading):
         return {key: x for key, x in goal.leaves.items() if key in self._decoded}
 
     def goal_cost(self, features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
-        """The decoder's loss on the goal. Without one, how much the goal would surprise."""
+        """The decoder's distance from the goal. Without one, how much the goal would surprise."""
         lead, specs, dynamics = features.shape[:-1], self.obs_space.leaves, self.dynamics
         if isinstance(goal, Tensor):
             latent = required(dynamics, "dynamics", "latent")
             prior, posterior = latent(features[..., : latent.deter_dim], goal.expand(*lead, -1))
             return dynamics.distribution(posterior).kl(dynamics.distribution(prior))
-        decoded = self.decode_keys(features, goal).items()
-        costs = [x.loss(goal[key].expand(*lead, *specs[key].shape)) for key, x in decoded]
+        costs = [
+            self.data.steps_apart(self.obs_space, key, x.mean, goal[key])
+            if self.data and key in self.data.moving_keys
+            else x.loss(goal[key].expand(*lead, *specs[key].shape))
+            for key, x in self.decode_keys(features, goal).items()
+        ]
         return torch.stack(costs).sum(0)
 
     def decode(self, features: Tensor) -> Any:
@@ -274,7 +278,7 @@ class WorldModel(Family, FastModule, Upgrading):
 
     @property
     def recipe(self) -> Recipe:
-        return recipes.of(self.config)
+        return recipes.of(self.config, self._sees_only_vectors)
 
     @property
     def agent_recipe(self) -> AgentRecipe:

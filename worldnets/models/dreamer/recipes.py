@@ -25,10 +25,13 @@ _TINY_AGENT = AgentRecipe(
 )
 
 
-def of(config: Config) -> Recipe:
+def of(config: Config, only_vectors: bool = False) -> Recipe:
     """That of the paper which `config` follows, or the one for a laptop."""
     if config.tiny:
-        return Recipe(optimizer="muon", lr=1.5e-3, warmup=20, batch_size=4, length=12, updates=4000)
+        rows = 24 if only_vectors else 4
+        return Recipe(
+            optimizer="muon", lr=1.5e-3, warmup=20, batch_size=rows, length=12, updates=4000
+        )
     if config.core == "layer_norm_gru":
         return _V2 if config.norm == "none" else _V3_2023
     return _V1 if config.core == "gru" else _V3

@@ -8,15 +8,12 @@ from worldnets._base.settings import Settings
 class Config(Settings):
     """What `wn.create_model("flow", ...)` builds from."""
 
-    _may_be_zero = ("middle",)
+    _may_be_zero = "middle", "shift"
 
     channels: tuple[int, ...] = (64, 96, 128, 192)
     """The widths of the U-Net's levels."""
-    depth: int = 2
-    """The blocks of each level but the first, which has one fewer."""
-    middle: int = 1
-    patch: int = 2
-    """The side of the squares of pixels that make one position of the first level."""
+    middle: int = 4
+    """The residual blocks at its bottom."""
     width: int = 256
     """Of the MLPs."""
     history: int = 2
@@ -25,6 +22,8 @@ class Config(Settings):
     """The spots in each frame that follow the actions and the vector keys."""
     jitter: float = 0.1
     """How far each training window's colours change, so that no scene is learnt by heart."""
+    shift: float = 0.17
+    """And by what share of its side it moves, as a camera does between recordings."""
     reward: bool = True
     continuation: bool = True
     tiny: bool = False
@@ -32,6 +31,6 @@ class Config(Settings):
 
 
 SIZES: dict[str, dict[str, Any]] = {
-    "tiny": {"channels": (16, 32, 48), "depth": 1, "middle": 0, "width": 64, "tiny": True},
+    "tiny": {"channels": (16, 32, 48), "middle": 1, "width": 64, "tiny": True},
     "base": {},
 }

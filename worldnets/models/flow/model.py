@@ -16,11 +16,14 @@ from worldnets.functional import upcast
 from worldnets.layers.base import Carry, by_key, learns
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.mlp import MLP
+from worldnets.layers.shift import random_shift
 from worldnets.models.flow.config import SIZES, Config
 from worldnets.models.flow.painter import Painter
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Image, Spec
 from worldnets.training.recipe import Recipe
+
+_UNSHIFTED = 0.4  # of the windows, so that a camera which never moves is learnt precisely
 
 
 class Flow(Direct):
@@ -129,7 +132,7 @@ class Flow(Direct):
                 error = self._vector_error(guess, target, key)
             losses[self.obs_space.label(key)] = error.where(counts, 0)
         for key, painter, spot in zip(self.raw.cameras, self.painters, spots, strict=True):
-            change = self.raw.frame(truth[:, context - 1 :], key).diff(dim=1)
+            change = self.raw.frame(seen[:, context - 1 :], key).diff(dim=1)
             misplaced = painter.keypoints.loss(spot, change).where(counts, 0)
             losses["keypoints"] = losses.get("keypoints", 0) + misplaced
         if self.reward is not None:
@@ -147,19 +150,22 @@ class Flow(Direct):
         return Losses(losses, {}, self._last(steps, seen, state), seen, details)
 
     def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
-        """Each window with its own contrast for each colour."""
-        frames = []
+        """Each window with its own contrast for each colour, and most with their cameras moved."""
+        frames, generator = [], draw.get("generator")
         for key in self.raw.cameras:
             frame = self.raw.frame(features, key)
-            gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], draw.get("generator"))
-            frames.append(frame * (1 - 2 * self.config.jitter * gain))
+            gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], generator)
+            reach = round(self.config.shift * min(frame.shape[-2:]))
+            shifted = random_shift(frame.flatten(1, 2), reach, generator).view(frame.shape)
+            stays = noise_like(torch.rand, gain[:, :, :1], generator) < _UNSHIFTED
+            frames.append(frame.where(stays, shifted) * (1 - 2 * self.config.jitter * gain))
         return self.raw.join(frames, features[..., self.raw.vectors.start :])
 
     @property
     def recipe(self) -> Recipe:
         if self.config.tiny:
             return Recipe(
-                optimizer="muon", lr=1.2e-3, warmup=20, batch_size=5, length=8, updates=1800
+                optimizer="muon", lr=8e-4, warmup=20, batch_size=4, length=10, updates=2200
             )
         return Recipe(
             optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000

@@ -1,5 +1,6 @@
 """The network that draws one camera's next frame."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -7,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldnets.layers.base import Composite
-from worldnets.layers.conditioning import FiLM, patches, pixel_grid, pixels, warp
-from worldnets.layers.unet import UNet, ZeroConv2d
+from worldnets.layers.conditioning import FiLM, pixel_grid, pixels, warp
+from worldnets.layers.unet import UNetBlock, ZeroConv2d
 from worldnets.models.flow.config import Config
 from worldnets.models.flow.keypoints import Keypoints
 from worldnets.observations.keys import is_unit_range
@@ -22,6 +23,43 @@ class Painting(NamedTuple):
     summary: Tensor  # (N, channels[0])
 
 
+class _Stage(Composite):
+    def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv, self.film = (
+            nn.Conv2d(channels, output, 3, stride, 1),
+            FiLM(output, condition_dim),
+        )
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        return F.silu(self.film(self.conv(x), condition))
+
+
+class _Hourglass(Composite):
+    """A U-Net of one convolution for each level, from `(N, C, H, W)` to half that size.
+
+    A rollout runs it at every step, so it is leaner than `wn.UNet`.
+    """
+
+    def __init__(self, channels: int, config: Config) -> None:
+        super().__init__()
+        widths, steer = config.channels, config.width
+        self.downs = nn.ModuleList(_Stage(a, b, steer, 2) for a, b in pairwise((channels, *widths)))
+        self.middle = nn.ModuleList(
+            UNetBlock(widths[-1], widths[-1], steer, norm=FiLM) for _ in range(config.middle)
+        )
+        self.ups = nn.ModuleList(_Stage(a + b, b, steer) for a, b in pairwise(widths[::-1]))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        *skips, x = [x := down(x, condition) for down in self.downs]
+        for block in self.middle:
+            x = block(x, condition)
+        for up, skip in zip(self.ups, reversed(skips), strict=True):
+            x = up(torch.cat((F.interpolate(x, skip.shape[-2:]), skip), 1), condition)
+        return x
+
+
 class Painter(Composite):
     """It predicts a flow, and mixes three pictures by it, to which it adds paint.
 
@@ -31,23 +69,14 @@ class Painter(Composite):
 
     def __init__(self, spec: Image, input_dim: int, config: Config) -> None:
         super().__init__()
-        self.channels, self.patch = spec.channels, config.patch
+        self.channels = spec.channels
         self.limit = 1 if is_unit_range(spec) else 20
-        read = (config.history + 1) * spec.channels * config.patch**2 + config.keypoints + 2
-        depths = [config.depth - 1, *[config.depth] * (len(config.channels) - 1)]
+        read = (config.history + 1) * spec.channels + config.keypoints + 2
         self.keypoints = Keypoints(input_dim + config.width, config.keypoints)
-        self.net = UNet(
-            read,
-            config.width,
-            config.channels,
-            depths,
-            middle=config.middle,
-            middle_attention=False,
-            norm=FiLM,
-        )
+        self.net = _Hourglass(read, config)
         self.norm = nn.GroupNorm(1, width := config.channels[0])
-        self.out = ZeroConv2d(width, (4 + spec.channels) * config.patch**2, 1, bias=False)
-        self.stamps = nn.Linear(config.width, (4 + spec.channels) * config.keypoints)
+        self.out = ZeroConv2d(width, (4 + spec.channels) * 4, 1, bias=False)
+        self.stamps = nn.Linear(config.width + width, (4 + spec.channels) * config.keypoints)
 
     def forward(
         self, frames: Tensor, real: Tensor, origin: Tensor, inputs: Tensor, condition: Tensor
@@ -56,18 +85,17 @@ class Painter(Composite):
         last = frames[:, -1]
         spots = self.keypoints(torch.cat((inputs, 0.2 * condition.detach()), -1), last)
         motion = 4 * frames.diff(dim=1).flatten(1, 2), 2 * (real - last)
-        x = patches(torch.cat((last, *motion), 1), self.patch)
-        coarse = F.avg_pool2d(spots, self.patch, ceil_mode=True)
-        x = torch.cat((x, coarse, pixel_grid(x).expand(x.shape[0], -1, -1, -1)), 1)
-        x = F.silu(self.norm(self.net(x, condition)))
+        x = torch.cat((last, *motion, spots, pixel_grid(last).expand(len(last), -1, -1, -1)), 1)
+        x = self.norm(self.net(x, condition))
 
-        outputs = pixels(self.out(x), self.patch, last)
-        stamps = self.stamps(condition).unflatten(-1, (4 + self.channels, -1))
+        outputs = pixels(self.out(x), 2, last)
+        stamps = self.stamps(
+            torch.cat((condition, summary := x.mean((-2, -1)).to(last.dtype)), -1)
+        ).unflatten(-1, (4 + self.channels, -1))
         outputs = (outputs + torch.einsum("nck,nkhw->nchw", stamps, spots)).to(last.dtype)
         flow, is_sharp, is_still, paint = outputs.split([2, 1, 1, self.channels], 1)
         carried = warp(torch.cat((last, origin), 1), flow := 2 * flow)
         moved, origin = carried[:, :-2], carried[:, -2:] + flow
         frame = moved.lerp(warp(real, origin), (2 * is_sharp).sigmoid())
         frame = frame.lerp(real, (2 * is_still - 3).sigmoid()) + 0.3 * paint
-        summary = x.mean((-2, -1)).to(last.dtype)
         return Painting(frame.clamp(-self.limit, self.limit), origin, spots, summary)

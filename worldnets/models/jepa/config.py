@@ -39,8 +39,12 @@ class Shared(Settings):
 class LeWMConfig(Shared):
     """What `wn.create_model("lewm", ...)` builds from."""
 
+    _may_be_zero = ("plain_vectors",)
+
     embed_dim: int = 192
     """The embedding of each camera. That of a vector is at most as wide as the vector."""
+    plain_vectors: int = 0
+    """The embedding of a vector of up to so many values is its z-scores, which cannot collapse."""
     encoder: Literal["vit", "cnn"] = "vit"
     image_size: int = 224
     """Images are resized to this side, and a ViT's positions learnt for it. See `resize`."""
@@ -113,11 +117,11 @@ DINO_SIZES: dict[str, dict[str, Any]] = {
 }
 
 
-def lewm_recipe(config: LeWMConfig) -> Recipe:
+def lewm_recipe(config: LeWMConfig, only_vectors: bool) -> Recipe:
     """AdamW, on windows of the history and one step."""
     recipe = Recipe(weight_decay=1e-3, clip=1, length=config.history + 1, schedule="cosine")
     if config.tiny:
-        return replace(recipe, lr=2e-3, batch_size=64, updates=2000)
+        return replace(recipe, lr=2e-3, batch_size=64, updates=8000 if only_vectors else 2000)
     return replace(recipe, lr=5e-5, batch_size=128, updates=100_000)
 
 

@@ -80,6 +80,8 @@ class LeWM(JEPA, FastModule):
     ) -> Self:
         """From a size and changes to its `LeWMConfig`."""
         parts = take_parts(changes)
+        if size == "tiny" and parts.get("data") is not None:
+            changes = {"plain_vectors": 64} | changes
         config = LeWMConfig.changed(by_size(LEWM_SIZES, size), changes | {"decoder": decoder})
         return cls(obs_space, action_space, config, **parts)
 
@@ -115,7 +117,9 @@ class LeWM(JEPA, FastModule):
         slices = self._encode_keys(steps.obs)
         embeddings = torch.cat(list(slices.values()), -1)
         prediction, _ = self._prediction_loss(steps, batch, embeddings, embeddings)
-        spreads = [self.sigreg.of(slices[key], **draw) for key in self._learnt]
+        pairs = zip(self._learnt, self.encoders, strict=True)
+        learnt = [key for key, encoder in pairs if not getattr(encoder, "is_plain", False)]
+        spreads = [self.sigreg.of(slices[key], **draw) for key in learnt]
         sigreg = torch.stack(spreads).mean() if spreads else prediction.new_zeros(())
         losses = {"prediction": prediction, "sigreg": sigreg}
         changes = upcast(embeddings).diff(dim=1).masked_fill(is_jump(batch)[..., None], 0)
@@ -142,7 +146,7 @@ class LeWM(JEPA, FastModule):
 
     @property
     def recipe(self) -> Recipe:
-        return lewm_recipe(self.config)
+        return lewm_recipe(self.config, self._sees_only_vectors)
 
     def _slice(self, key: str) -> slice:
         start = sum(list(self.widths.values())[: list(self.widths).index(key)])

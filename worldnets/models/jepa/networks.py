@@ -75,12 +75,14 @@ class VectorEncoder(Composite):
 
     def __init__(self, spec: Vector, config: LeWMConfig) -> None:
         super().__init__()
-        self.spec, self.output_dim = spec, min(config.embed_dim, spec.width)
+        self.spec, self.is_plain = spec, spec.width <= config.plain_vectors
+        self.output_dim = spec.width if self.is_plain else min(config.embed_dim, spec.width)
         self.scale = Standardizer(spec.width, of=spec)
-        self.projector = Projector(spec.width, config.projector_hidden, self.output_dim)
+        sizes = spec.width, config.projector_hidden, self.output_dim
+        self.projector = nn.Identity() if self.is_plain else Projector(*sizes)
 
     def forward(self, raw: Tensor) -> Tensor:
-        x = keys.flat_code(self.spec, raw, placement(self)[1], "", symlog=False)
+        x = keys.flat_code(self.spec, raw, self.scale.mean.dtype, "", symlog=False)
         self.scale.update(x)
         return self.projector(self.scale(x))
 

@@ -27,6 +27,8 @@ class Config(Settings):
     """Whether a head predicts rewards."""
     sigreg_weight: float = 0.02
     """Of the loss that keeps the latents spread out when no head predicts rewards."""
+    states: bool = False
+    """For goals: a head predicts the vectors in that loss's place, and dynamics are residual."""
     termination: bool | None = None
     """Whether a head predicts true ends. By default none does, and a batch with one is refused."""
     rho: float = 0.5
@@ -89,6 +91,8 @@ SIZES["tiny"] |= {"candidates": 128, "elites": 16, "proposals": 8, "iterations":
 
 def recipe(config: Config) -> Recipe:
     """For the model alone."""
+    if config.tiny and config.states:
+        return Recipe(optimizer="muon", lr=1e-3, warmup=20, batch_size=48, length=8, updates=7000)
     lr, batch_size, updates = (1e-3, 128, 3000) if config.tiny else (3e-4, 256, 1_000_000)
     return Recipe(lr=lr, clip=20, batch_size=batch_size, length=config.horizon + 1, updates=updates)
 

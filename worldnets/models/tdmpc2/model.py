@@ -18,13 +18,18 @@ from worldnets.distributions import Bernoulli, TwoHot
 from worldnets.functional import upcast
 from worldnets.layers.heads import Binned
 from worldnets.models.tdmpc2.config import SIZES, Config, agent_recipe, recipe
-from worldnets.models.tdmpc2.networks import Encoder, head, initialize, to_latent
+from worldnets.models.tdmpc2.networks import Drift, Encoder, head, initialize, to_latent
 from worldnets.models.tdmpc2.tasks import Tasks
 from worldnets.objectives.embeddings import SIGReg
 from worldnets.observations.actions import has_choices
+from worldnets.observations.decoder import MultiDecoder
+from worldnets.spaces import Schema, Vector
 from worldnets.spaces.batch import Batch
+from worldnets.spaces.schema import Checked
 from worldnets.spaces.values import as_tensor
 from worldnets.training.recipe import AgentRecipe, Recipe
+
+_FINE = 0.01  # the error of a state below which its loss turns from linear to quadratic
 
 
 class LatentState(NamedTuple):
@@ -44,7 +49,7 @@ class TDMPC2Model(Family, Binned):
 
     _config_class = Config
     _training_settings = "slow_rate", "tiny"
-    _unused_in_acting = "dynamics", "reward", "termination", "objectives"
+    _unused_in_acting = "dynamics", "reward", "termination", "states", "objectives"
 
     def __init__(
         self,
@@ -62,12 +67,23 @@ class TDMPC2Model(Family, Binned):
         self.input_dim += self._condition_dim
         self.encoder = Encoder(self.predicted, config, self._predicted_encoders)
         joint = self.input_dim + self.code_dim
-        self.dynamics = to_latent(joint, [config.width] * 2, config.latent_dim)
+        self.dynamics = (
+            Drift(joint, config.width, config.latent_dim)
+            if config.states
+            else to_latent(joint, [config.width] * 2, config.latent_dim)
+        )
         self.reward = head(joint, config.width, config.bins) if config.reward else None
-        self.sigreg = None if config.reward else SIGReg()
+        self.sigreg = None if config.reward or config.states else SIGReg()
+        self.states = None
+        if config.states:
+            self.states = MultiDecoder.from_space(
+                self.predicted, config.latent_dim, units=config.width, layers=1
+            )
         self.termination = head(self.input_dim, config.width, 1) if config.termination else None
         weights = {"consistency": 20.0}
-        weights |= {"reward": 0.1} if config.reward else {"sigreg": config.sigreg_weight}
+        weights |= {"reward": 0.1} if config.reward else {}
+        weights |= {} if self.sigreg is None else {"sigreg": config.sigreg_weight}
+        weights |= {"states": 1.0} if config.states else {}
         weights |= {"termination": 1.0} if config.termination else {}
         self._finish(self.input_dim + (0 if self.tasks is None else self.action_dim), weights)
         by_length = min(max(1 - 5 / config.episode_length, 0.95), 0.995)
@@ -90,6 +106,10 @@ class TDMPC2Model(Family, Binned):
         changes |= {} if continuation is None else {"termination": continuation}
         parts = take_parts(changes)
         row = by_size(SIZES, f"{size}m" if str(size).isdigit() else size)
+        if size == "tiny" and not reward and parts.get("data") is not None:
+            specs, held = Schema(obs_space).leaves, parts.get("conditions") or ()
+            if all(isinstance(x, Vector) for key, x in specs.items() if key not in held):
+                row = row | {"states": True, "rho": 0.9}
         config = Config(**row | changes, reward=reward, episode_length=episode_length)
         return cls(obs_space, action_space, config, **parts)
 
@@ -195,6 +215,14 @@ class TDMPC2Model(Family, Binned):
         if self.sigreg is not None:  # with no rewards to predict, one constant latent would do
             centred = 8 * self.latent(start)[:, None] - 1  # each group of 8 sums to 1
             losses["sigreg"] = self.sigreg.of(centred, **draw)
+        if self.states is not None:
+            unrolled = torch.cat((start[:, None], predicted), 1)
+            is_real = (
+                F.pad(valid, (1, 0), value=True) & ~batch.get("obs_missing", first & False).bool()
+            )
+            guesses = self.states.predict_keys(self.latent(unrolled), self.predicted.leaves)
+            error = sum(x.loss(steps.obs[key]) for key, x in guesses.items())
+            losses["states"] = (error + _FINE**2).sqrt().where(is_real, 0)
         if self.termination is not None:
             losses["termination"] = valid * self._ending(predicted).loss(
                 batch["is_terminal"][:, 1:]
@@ -209,6 +237,19 @@ class TDMPC2Model(Family, Binned):
     @property
     def _scalars(self) -> list[str]:
         return super()._scalars + ["is_terminal"] * (self.termination is not None)
+
+    def _encode_goal(self, goal: Checked) -> dict[str, Tensor] | Tensor:
+        if self.states is not None and self.data and goal.leaves.keys() <= {*self.data.moving_keys}:
+            return goal.leaves
+        return super()._encode_goal(goal)
+
+    def goal_cost(self, features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
+        """The distance of the latents, or with `states` that of the predicted vectors."""
+        if isinstance(goal, Tensor) or self.states is None or self.data is None:
+            return super().goal_cost(features, goal)
+        guesses = self.states.predict_keys(self.latent(features), goal).items()
+        costs = [self.data.steps_apart(self.obs_space, k, x.mean, goal[k]) for k, x in guesses]
+        return torch.stack(costs).sum(0)
 
     def latent(self, features: Tensor) -> Tensor:
         return features[..., : self.config.latent_dim]

@@ -32,6 +32,18 @@ def to_latent(input_dim: int, hidden: Sequence[int], latent_dim: int) -> nn.Sequ
     return nn.Sequential(mlp, SimNorm())
 
 
+class Drift(Composite):
+    """Dynamics that add to the logits of the latent, which so stays put until they learn more."""
+
+    def __init__(self, input_dim: int, width: int, latent_dim: int) -> None:
+        super().__init__()
+        self.change, self.norm = head(input_dim, width, latent_dim), SimNorm()
+
+    def forward(self, joint: Tensor) -> Tensor:
+        change = 0.1 * self.change(joint)
+        return self.norm(joint[..., : change.shape[-1]].clamp(min=1e-8).log() + change)
+
+
 def initialize(module: nn.Module, zero_last: bool = False) -> None:
     """Linear weights start small, or in the last layer at 0."""
     layers = [x for x in module.modules() if isinstance(x, nn.Linear | EnsembleLinear)]
