@@ -128,10 +128,8 @@ def policies(demos, model, count, seed):
         "stand still": lambda obs: obs[:, :2],
     }
     starts = np.concatenate([x[:-STEPS] for x, _ in demos[-HELD_OUT:]])
-    starts, tables = (
-        np.random.default_rng(seed).permutation(starts)[:count],
-        [Table() for _ in range(count)],
-    )
+    starts = np.random.default_rng(seed).permutation(starts)[:count]
+    tables = [Table() for _ in range(count)]
     first = [table.restore(x)[0] for table, x in zip(tables, starts, strict=True)]
     replay = wn.replay.from_episodes(
         [{"obs": np.stack([x, x]), "prev_action": np.stack([x[:2]] * 2)} for x in first],

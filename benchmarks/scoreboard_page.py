@@ -55,7 +55,11 @@ GROUPS = {
 
 
 def applies(task, model):
-    """The older Dreamers only predict, and "goals" are a part of the task "rooms"."""
+    """The older Dreamers only predict, pets has no camera, and "rooms" holds "goals"."""
+    if model == "pets":
+        return task in ("cartpole", "swing-up", "balance", "cost")
+    if model in ("flow", "diamond") and task in ("memory", "cartpole", "swing-up", "balance"):
+        return False
     if task in ("pendulum", "pusht", "rooms", "cost") or (task == "goals" and model not in OLDER):
         return True
     return model not in OLDER | NO_REWARDS and (task, model) != ("memory", "tdmpc2")

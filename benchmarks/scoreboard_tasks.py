@@ -95,7 +95,7 @@ TASKS = {
     "memory": remember,
     "rooms": rooms,
     "cartpole": partial(control, "CartPole-v1 --steps 24000"),
-    "swing-up": partial(control, "Pendulum-v1 --steps 4000"),
+    "swing-up": partial(control, "Pendulum-v1 --steps 8000"),
     "balance": partial(control, "dm_control/cartpole-balance-v0 --repeat 2 --steps 8000"),
     "cost": lambda model, seed, folder: families.cost(model),
 }

@@ -82,3 +82,19 @@ def test_flow_learns_to_move_a_square():
     )
     fit(model, train, dataclasses.replace(model.recipe, updates=250, length=4))
     assert wn.evaluate(model, held_out, 2, 4).ratio("obs") < 0.4
+
+
+def test_a_keypoint_finds_where_the_action_points():
+    from worldnets.layers.conditioning import pixel_grid
+    from worldnets.models.flow.keypoints import Keypoints
+
+    points, frames = Keypoints(2, 2), torch.zeros(32, 1, 16, 16)
+    optimizer = torch.optim.Adam(points.parameters(), 0.02)
+    for _ in range(150):
+        actions = torch.rand(32, 2) - 0.5
+        distances = (pixel_grid(frames) + actions[..., None, None]).norm(dim=1, keepdim=True)
+        optimizer.zero_grad()
+        points.loss(spots := points(actions, frames), (distances < 0.12).float()).mean().backward()
+        optimizer.step()
+    found = distances.flatten(1).gather(1, spots.flatten(2).argmax(2))
+    assert found.mean(0).min() < 0.1

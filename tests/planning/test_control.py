@@ -129,3 +129,32 @@ def test_caution_shuns_disagreement():
     calmest = actions[model.imagine_plans(state, actions, sample=False).doubt.argmin()]
     planner = wn.ICEM(model, horizon=1, caution=1e9)
     assert planner(state)[0].item() == pytest.approx(calmest.item(), abs=0.1)
+
+
+def pushes():
+    """A pusher that moves ten times as far in a step as its block."""
+    walks = np.random.default_rng(0).normal(size=(30, 41, 2)).cumsum(1).astype(np.float32)
+    episodes = [{"obs": x * np.float32([10, 1]), "prev_action": x[:, :1]} for x in walks]
+    return wn.replay.from_episodes(episodes)
+
+
+@pytest.mark.parametrize("name", ["dreamer_v3", "tdmpc2"])
+def test_a_goals_distance_is_in_steps_of_the_data(name, tmp_path):
+    replay = pushes()
+    model = wn.create_model(name, replay.obs_space, replay.action_space, reward=False, data=replay)
+    wn.check_model(model, skip=["export"])
+    wn.save(model, tmp_path / "model.safetensors")
+    model = wn.load(tmp_path / "model.safetensors")
+    features = model.step([0.0, 0.0], [0.0], True).features
+    seen = model.decode(features) or model.states.predict(features)
+    goal = model.encode_goal(seen.mean + torch.tensor([30.0, 4.0]))
+    assert model.goal_cost(features, goal).item() == pytest.approx(5, rel=0.05)
+
+
+def test_given_data_lewm_embeds_a_vector_as_its_z_scores():
+    replay = pushes()
+    model = wn.create_model("lewm", replay.obs_space, replay.action_space, data=replay)
+    batch = replay.sample(4, 4)
+    assert model(batch).losses["sigreg"] == 0
+    rows = batch["obs"].flatten(0, 1)
+    assert_close(model.eval().encode(rows), (rows - rows.mean(0)) / rows.std(0, correction=0))

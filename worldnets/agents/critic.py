@@ -66,11 +66,9 @@ class Critic(Saveable):
         if not 0 < slow_rate <= 1:
             raise ValueError(f"`slow_rate` must be above 0 and at most 1, got {slow_rate}.")
         style, named = network_arguments(input_dim, units, layers, norm, activation, init)
-        self.input_dim, self.slow_rate, bins = (
-            int(input_dim),
-            float(slow_rate),
-            as_size(bins, "bins", 2),
-        )
+        self.input_dim = int(input_dim)
+        self.slow_rate = float(slow_rate)
+        bins = as_size(bins, "bins", 2)
         self.arguments = {**named, "output": output, "bins": bins, "slow_rate": self.slow_rate}
         self.value = ScalarHead(input_dim, output, units=units, layers=layers, bins=bins, **style)
         self.slow = copy.deepcopy(self.value).requires_grad_(False)

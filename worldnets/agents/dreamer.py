@@ -100,10 +100,8 @@ class Dreamer(Agent):
         self.actor, self.critic = actor, critic
         self.return_norm = ReturnNorm(device=model.placement[0])
         self.horizon, self.lam, self.pool = as_size(horizon, "horizon"), lam, pool
-        recipe, choices = (
-            model.agent_recipe,
-            [isinstance(x, Discrete) for x in model.action_space.leaves.values()],
-        )
+        recipe = model.agent_recipe
+        choices = [isinstance(x, Discrete) for x in model.action_space.leaves.values()]
         usual = recipe.choice_entropy_weight if all(choices) else recipe.entropy_weight
         self.entropy_weight = usual if entropy_weight is None else entropy_weight
         is_stock = all(getattr(type(self), name) is getattr(Dreamer, name) for name in _METHOD)
@@ -112,10 +110,8 @@ class Dreamer(Agent):
         )
         if self.backprop and any(choices):
             raise ValueError("No gradient leads through a discrete action; pass backprop=False.")
-        self.replay_value_weight, self._shapes_features = (
-            replay_value_weight,
-            recipe.shapes_features,
-        )
+        self.replay_value_weight = replay_value_weight
+        self._shapes_features = recipe.shapes_features
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
         self._stored_names = list(self.stored_specs)
 

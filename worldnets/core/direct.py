@@ -177,10 +177,8 @@ class Direct(Family, abstract=True):
         """`vectors` after a `change` in z-scores. They stay within ten deviations of the data."""
         moved = vectors + self.change_scale.mean + self.change_scale.deviation * change
         reach = 10 * self.scale.deviation
-        low, high = (
-            (self.scale.mean - reach).minimum(vectors),
-            (self.scale.mean + reach).maximum(vectors),
-        )
+        low = (self.scale.mean - reach).minimum(vectors)
+        high = (self.scale.mean + reach).maximum(vectors)
         return moved.clamp(low, high).to(vectors.dtype)
 
     def decode(self, features: Tensor) -> Any:

@@ -343,10 +343,8 @@ class Family(Model, abstract=True):
         self, state: State, actions: Any, axes: int
     ) -> tuple[State, Tensor, Held | None, Lead]:
         """Rows of states, and of `actions` with so many more `axes`: candidates, if 2, and time."""
-        (leaves, found), lead = (
-            self.action_space.tensors(actions, self.placement[0]),
-            lead_of(state),
-        )
+        leaves, found = self.action_space.tensors(actions, self.placement[0])
+        lead = lead_of(state)
         if len(found) != len(lead) + axes or found[:-axes] != lead or not found[-1]:
             raise ValueError(
                 f"`actions` must have the leading dimensions of the state, {lead}, and then at "
@@ -366,10 +364,8 @@ class Family(Model, abstract=True):
             return {}
         found, lead = out.details, batch["is_first"].shape
         features = found.get("learnt", out.features)
-        embed, sides = (
-            found.get("embed", out.features),
-            (found.get("prior"), found.get("posterior")),
-        )
+        embed = found.get("embed", out.features)
+        sides = (found.get("prior"), found.get("posterior"))
         context = Context(batch, embed, found.get("states"), features, *sides, generator)
         losses = losses_of(self.objectives, context)
         for name, loss in losses.items():

@@ -210,10 +210,8 @@ class Model(Saveable, abstract=True):
         Args:
             data: The replay that it will train on, as for `create_model`.
         """
-        space, actions = (
-            with_statistics(Schema(obs_space), self.obs_space),
-            action_schema(action_space),
-        )
+        space = with_statistics(Schema(obs_space), self.obs_space)
+        actions = action_schema(action_space)
         described = self.describe() | {
             "obs_space": space.to_json(),
             "action_space": actions.to_json(),

@@ -43,10 +43,8 @@ def forecast(
     """
     space, (device, _) = model.obs_space, model.placement
     batch = model.read(batch)
-    steps, length = (
-        (batch["obs"], batch["prev_action"], batch["is_first"]),
-        batch["is_first"].shape[1],
-    )
+    steps = (batch["obs"], batch["prev_action"], batch["is_first"])
+    length = batch["is_first"].shape[1]
     with evaluating(model):
         start = model.observe(*at_time(steps, slice(context)), sample=False)
         seen = [start]

@@ -77,10 +77,8 @@ def reach_goals(
     if (episodes is None) != (restore is None):
         raise ValueError("`episodes` and `restore` go together; pass both, or neither.")
     envs = [make_env() for _ in range(as_size(goals, "goals"))]
-    seeds, space = (
-        itertools.count(2**30 + seed * goals * _ATTEMPTS),
-        controller.planner.model.obs_space,
-    )
+    seeds = itertools.count(2**30 + seed * goals * _ATTEMPTS)
+    space = controller.planner.model.obs_space
     distance, rng = as_size(distance, "distance"), np.random.default_rng(seed)
     if episodes is None or restore is None:
         plays: Callable[[Any], Iterator[Play]] = partial(_random_plays, seeds, distance, hold)

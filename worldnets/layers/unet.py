@@ -77,14 +77,10 @@ class UNetBlock(Composite):
         self.in_channels, self.condition_dim = in_channels, condition_dim
         is_level = in_channels == out_channels
         self.skip = nn.Identity() if is_level else nn.Conv2d(in_channels, out_channels, 1)
-        self.norm1, self.conv1 = (
-            norm(in_channels, condition_dim),
-            nn.Conv2d(in_channels, out_channels, 3, 1, 1),
-        )
-        self.norm2, self.conv2 = (
-            norm(out_channels, condition_dim),
-            ZeroConv2d(out_channels, out_channels, 3, 1, 1),
-        )
+        self.norm1 = norm(in_channels, condition_dim)
+        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, 1, 1)
+        self.norm2 = norm(out_channels, condition_dim)
+        self.conv2 = ZeroConv2d(out_channels, out_channels, 3, 1, 1)
         self.activation = create_layer_with_args(activation or nn.Identity, None)
         self.attention = _Attention(out_channels) if attention else nn.Identity()
 
@@ -166,10 +162,8 @@ class UNet(Composite):
         check_image(self, x, self.in_channels)
         (height, width), skips = x.shape[-2:], []
         y = self.stem(fold_images(x).contiguous(memory_format=torch.channels_last))
-        multiple, condition = (
-            2 ** max(len(self.ups) - 1, 0),
-            condition.reshape(-1, condition.shape[-1]),
-        )
+        multiple = 2 ** max(len(self.ups) - 1, 0)
+        condition = condition.reshape(-1, condition.shape[-1])
         if height % multiple or width % multiple:
             y = F.pad(y, (0, -width % multiple, 0, -height % multiple))
         for down, blocks in zip(self.downs, self.descent, strict=True):

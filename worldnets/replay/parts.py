@@ -73,11 +73,9 @@ def write_changes(
 def apply_changes(path: Path, ring: Ring, saved: Reader) -> None:
     """Bring `ring`, and the state of sampling in `saved`, up to that save."""
     with saved.checking(f"is followed by a damaged {path.name}"), np.load(path) as changes:
-        header, lanes, steps = (
-            json.loads(changes["header"].tobytes()),
-            changes["lanes"],
-            changes["steps"],
-        )
+        header = json.loads(changes["header"].tobytes())
+        lanes = changes["lanes"]
+        steps = changes["steps"]
         ring.stop[:] = changes["stop"]
         ring.start[:] = np.maximum.reduce([ring.start, changes["start"], ring.stop - ring.size])
         is_held = steps >= ring.start[lanes]

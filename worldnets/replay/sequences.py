@@ -243,10 +243,8 @@ class SequenceReplay(RowStore):
                 archive.write(path, self._columns, self._ring, names, settings)
                 return
             # Priorities change on rows that are not marked.
-            ring, file = (
-                self._ring,
-                parts.next_path(path, None if self._priorities else self._last_part),
-            )
+            ring = self._ring
+            file = parts.next_path(path, None if self._priorities else self._last_part)
             if file.suffix == ".whole" or ring.changed is None:
                 archive.write(
                     file := file.with_suffix(".whole"), self._columns, ring, names, settings

@@ -40,14 +40,10 @@ def run(given: Mapping[str, Any], team: Team) -> bool:
         saved = newest(path) if args.resume else None
         model, data = _model_and_data(args, given, path, is_resumed=bool(saved))
         accelerate(model.to(args.device), args.accelerate)
-        recipe, window = (
-            _recipe(args, given, model),
-            sources.window(data, args.context, args.horizon),
-        )
-        optimizer, saving = (
-            recipe.make_optimizer(model),
-            {"save_every": args.save_every, "seconds": args.seconds},
-        )
+        recipe = _recipe(args, given, model)
+        window = sources.window(data, args.context, args.horizon)
+        optimizer = recipe.make_optimizer(model)
+        saving = {"save_every": args.save_every, "seconds": args.seconds}
         learn = setup.make_learner(args, model, optimizer, team)
         journal = Journal(
             folder, model, optimizer, data.train, keeps_replay=False, team=team, **saving

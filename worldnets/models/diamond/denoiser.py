@@ -31,12 +31,10 @@ class Denoiser(Composite):
 
     def __init__(self, channels: int, code_dim: int, config: Config, has_levels: bool) -> None:
         super().__init__()
-        self.config, self.has_levels, width, area = (
-            config,
-            has_levels,
-            config.width,
-            config.patch**2,
-        )
+        self.config = config
+        self.has_levels = has_levels
+        width = config.width
+        area = config.patch**2
         self.noise = FourierFeatures(width)
         self.action = nn.Linear(code_dim, width // config.history, bias=False)
         self.condition = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))

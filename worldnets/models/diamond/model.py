@@ -150,11 +150,9 @@ class Diamond(Direct):
     def _losses(self, steps: Steps, batch: Batch, state: Recent | None, draw: Draw) -> Losses:
         """Each key's `(N, targets)`, of the window's last steps, and the judge's `(N, T - 1)`."""
         require_transitions(steps.first)
-        truth, follows, length = (
-            self._features(steps),
-            self._follows(steps, batch),
-            steps.first.shape[1],
-        )
+        truth = self._features(steps)
+        follows = self._follows(steps, batch)
+        length = steps.first.shape[1]
         if self.change is not None and learns(self.change):
             self._note_vectors(truth, follows)
         context = max(length - self.config.targets, 1)
@@ -174,10 +172,8 @@ class Diamond(Direct):
         losses = {
             self.obs_space.label(k): torch.stack(x, 1).where(counts, 0) for k, x in errors.items()
         }
-        learnt, last = (
-            torch.cat((truth[:, :context], torch.stack(guesses, 1)), 1),
-            self._last(steps, truth, state),
-        )
+        learnt = torch.cat((truth[:, :context], torch.stack(guesses, 1)), 1)
+        last = self._last(steps, truth, state)
         if self.judge is not None:
             if "obs_missing" in batch:  # the judge sees the frame before, in place of a placeholder
                 truth = torch.where(batch["obs_missing"].bool()[..., None], truth.roll(1, 1), truth)

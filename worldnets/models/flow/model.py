@@ -18,6 +18,7 @@ from worldnets.layers.heads import ScalarHead
 from worldnets.layers.mlp import MLP
 from worldnets.layers.shift import random_shift
 from worldnets.models.flow.config import SIZES, Config
+from worldnets.models.flow.keypoints import Keypoints
 from worldnets.models.flow.painter import Painter
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Image, Spec
@@ -79,9 +80,8 @@ class Flow(Direct):
         return super()._last(steps, features, state)._replace(carry=self._anchored(features[:, -1]))
 
     def _anchored(self, real: Tensor) -> Carry:
-        return real, *(
-            real.new_zeros(*real.shape[:-1], 2, *x.size) for x in self.raw.cameras.values()
-        )
+        cameras = self.raw.cameras.values()
+        return real, *(real.new_zeros(*real.shape[:-1], 2, *x.size) for x in cameras)
 
     def _advance(self, state: Recent, code: Tensor) -> tuple[Recent, Tensor, list[Tensor]]:
         """The next state, what the heads read, and each camera's keypoints."""
@@ -119,8 +119,8 @@ class Flow(Direct):
         context = min(self.config.history, steps.first.shape[1] - 1)
         now, results = self._last(at_time(steps, slice(context)), truth[:, :context], state), []
         for code in steps.codes[:, context:].unbind(1):
-            now, *outputs = self._advance(now, code)
-            results.append((now.features, *outputs))
+            now, read, spots = self._advance(now, code)
+            results.append((now.features, read, spots))
         guess, read, spots = stack(results, 1)
 
         is_step = steps.first[:, context:].cumsum(1) == 0
@@ -131,23 +131,25 @@ class Flow(Direct):
             else:
                 error = self._vector_error(guess, target, key)
             losses[self.obs_space.label(key)] = error.where(counts, 0)
-        for key, painter, spot in zip(self.raw.cameras, self.painters, spots, strict=True):
-            change = self.raw.frame(seen[:, context - 1 :], key).diff(dim=1)
-            misplaced = painter.keypoints.loss(spot, change).where(counts, 0)
-            losses["keypoints"] = losses.get("keypoints", 0) + misplaced
+        if self.raw.cameras:
+            misplaced = self._keypoint_loss(spots, seen[:, context - 1 :].diff(dim=1))
+            losses["keypoints"] = misplaced.where(counts, 0)
         if self.reward is not None:
-            losses["reward"] = (
-                self.reward.predict(read).loss(batch["reward"][:, context:]).where(is_step, 0)
-            )
+            reward = batch["reward"][:, context:]
+            losses["reward"] = self.reward.predict(read).loss(reward).where(is_step, 0)
         if self.continuation is not None:
             goes_on = ~batch["is_terminal"][:, context:].bool()
             losses["continue"] = self.continuation.predict(read).loss(goes_on).where(is_step, 0)
-        details = (
-            {"learnt": torch.cat((truth[:, :context], guess), 1)}
-            if hasattr(self, "objectives")
-            else {}
-        )
+        details = {"learnt": torch.cat((truth[:, :context], guess), 1)}
         return Losses(losses, {}, self._last(steps, seen, state), seen, details)
+
+    def _keypoint_loss(self, spots: list[Tensor], change: Tensor) -> Tensor:
+        """On the cameras as they were, since a shift would blur where the actions point."""
+        nets = (x for x in self.painters.modules() if isinstance(x, Keypoints))
+        rows = zip(self.raw.cameras, nets, spots, strict=True)
+        return torch.stack([net.loss(x, self.raw.frame(change, key)) for key, net, x in rows]).sum(
+            0
+        )
 
     def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
         """Each window with its own contrast for each colour, and most with their cameras moved."""

@@ -26,10 +26,8 @@ class Painting(NamedTuple):
 class _Stage(Composite):
     def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv, self.film = (
-            nn.Conv2d(channels, output, 3, stride, 1),
-            FiLM(output, condition_dim),
-        )
+        self.conv = nn.Conv2d(channels, output, 3, stride, 1)
+        self.film = FiLM(output, condition_dim)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         return F.silu(self.film(self.conv(x), condition))

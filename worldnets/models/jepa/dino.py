@@ -110,10 +110,8 @@ class DinoWM(JEPA):
             self.own = by_key(own)
 
         self.token_dim = self.visual_dim + extra_dim
-        joint, width = (
-            self.token_dim + config.extra_dim,
-            config.width or self.token_dim + config.extra_dim,
-        )
+        joint = self.token_dim + config.extra_dim
+        width = config.width or self.token_dim + config.extra_dim
         sizes = {"head_dim": config.head_dim, "hidden": config.hidden}
         self.widen, self.norm = adapter(joint, width), LayerNorm(width)
         self.positions = nn.Parameter(torch.randn(config.history * self.tokens, width))

@@ -65,10 +65,8 @@ def load_lewm(folder: PathLike, obs_space: object = None, *, device: Device = "c
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{folder} holds no whole LeWM of the authors' code: {error!r}.") from None
     for i in range(config.layers):  # one head of full width has no output layer
-        prefix, width = (
-            f"predictor.blocks.{i}.block.attention.out",
-            len(state["predictor.norm.bias"]),
-        )
+        prefix = f"predictor.blocks.{i}.block.attention.out"
+        width = len(state["predictor.norm.bias"])
         if config.heads == 1 and config.head_dim == width and f"{prefix}.weight" not in state:
             state |= {f"{prefix}.weight": torch.eye(width), f"{prefix}.bias": torch.zeros(width)}
     obs_space = Image((config.image_size, config.image_size, 3)) if obs_space is None else obs_space

@@ -83,10 +83,8 @@ class PETS(Direct):
 
     def _inputs(self, history: Tensor, code: Tensor) -> Tensor:
         """The newest of `(*B, K, F)`, the changes that led to it, and the action."""
-        seen, action = (
-            history[..., : self.raw.width],
-            code[..., : self.code_dim - self._condition_dim],
-        )
+        seen = history[..., : self.raw.width]
+        action = code[..., : self.code_dim - self._condition_dim]
         return torch.cat((seen[..., -1, :], seen.diff(dim=-2).flatten(-2), action), -1)
 
     def _predict(self, inputs: Tensor, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:

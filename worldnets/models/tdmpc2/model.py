@@ -216,13 +216,12 @@ class TDMPC2Model(Family, Binned):
             centred = 8 * self.latent(start)[:, None] - 1  # each group of 8 sums to 1
             losses["sigreg"] = self.sigreg.of(centred, **draw)
         if self.states is not None:
-            unrolled = torch.cat((start[:, None], predicted), 1)
-            is_real = (
-                F.pad(valid, (1, 0), value=True) & ~batch.get("obs_missing", first & False).bool()
-            )
-            guesses = self.states.predict_keys(self.latent(unrolled), self.predicted.leaves)
-            error = sum(x.loss(steps.obs[key]) for key, x in guesses.items())
-            losses["states"] = (error + _FINE**2).sqrt().where(is_real, 0)
+            unrolled = self.latent(torch.cat((start[:, None], predicted), 1))
+            guesses = self.states.predict_keys(unrolled, self.predicted.leaves).items()
+            error = torch.stack([x.loss(steps.obs[key]) for key, x in guesses]).sum(0)
+            missing = batch.get("obs_missing", torch.zeros_like(first)).bool()
+            counts = F.pad(valid, (1, 0), value=True) & ~missing
+            losses["states"] = (error + _FINE**2).sqrt().where(counts, 0)
         if self.termination is not None:
             losses["termination"] = valid * self._ending(predicted).loss(
                 batch["is_terminal"][:, 1:]

@@ -61,12 +61,10 @@ class PolicyPrior(Composite):
         noise = noise_like(torch.randn, log_std, generator) if sample else torch.zeros_like(log_std)
         used: Tensor | int = self.continuous_dim
         if mask is not None and not self.choices:
-            centres, log_std, noise, used = (
-                centres * mask,
-                log_std * mask,
-                noise * mask,
-                mask.sum(-1),
-            )
+            centres = centres * mask
+            log_std = log_std * mask
+            noise = noise * mask
+            used = mask.sum(-1)
         # The authors scale the log-probability by the number of actions, and tanh's term cancels.
         entropy = used * (noise.square() / 2 + log_std + HALF_LOG_2PI).sum(-1)
 

@@ -76,12 +76,10 @@ def _resolved(node: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
 
 
 def _agent(run: Mapping[str, Any], obs_space: object, action_space: object) -> Dreamer:
-    rssm, cnn, mlp, scales = (
-        run["rssm"],
-        run["encoder"]["cnn"],
-        run["encoder"]["mlp"],
-        run["loss_scales"],
-    )
+    rssm = run["rssm"]
+    cnn = run["encoder"]["cnn"]
+    mlp = run["encoder"]["mlp"]
+    scales = run["loss_scales"]
     config = Config(
         objective=_PROJECTION[run["rep_loss"]],  # type: ignore[arg-type]
         latent="gumbel",

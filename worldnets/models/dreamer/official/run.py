@@ -51,10 +51,8 @@ def load_dreamerv3(
     path = files.latest_checkpoint(logdir)
     params = files.read_params(path)
     settings = options.Options(agent, logdir / "config.yaml", len(params))
-    obs, actions = (
-        spaces.Keys(obs_space, "obs", params),
-        spaces.Keys(action_space, "action", params),
-    )
+    obs = spaces.Keys(obs_space, "obs", params)
+    actions = spaces.Keys(action_space, "action", params)
     config = options.world_model_config(settings, obs.schema)
     policy, value = options.actor_arguments(settings), options.critic_arguments(settings)
     spaces.check_observations(obs, config, params)
