@@ -332,6 +332,7 @@ CASES = {
     wn.AdaptiveGroupNorm: [Case(lambda: wn.AdaptiveGroupNorm(3, 4), floats((3, 5, 6), (4,)))],
     wn.FourierFeatures: [Case(lambda: wn.FourierFeatures(6), floats(()))],
     wn.UNetBlock: [Case(lambda: wn.UNetBlock(3, 8, 4, attention=True), floats((3, 5, 6), (4,)))],
+    wn.Hourglass: [Case(lambda: wn.Hourglass(3, 4, [4, 6]), floats((3, 5, 6), (4,)))],
     wn.UNet: [Case(lambda: wn.UNet(3, 4, [4, 6], 1, middle=1), floats((3, 5, 6), (4,)), slow=True)],
     wn.TDMPC2: [
         Case(

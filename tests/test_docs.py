@@ -45,11 +45,9 @@ def test_the_tutorial_ends_with_a_goal_reached(tmp_path, monkeypatch, capsys):
     assert names["report"].ratio("dynamics") < 0.6
 
 
-def test_the_readmes_table_is_what_its_zoo_prints(capsys):
-    exec(blocks(README)[0], {})
-    (table,) = re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.S)
-    printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
-    assert set(table.splitlines()) <= set(printed)
+def test_the_readme_opens_with_a_network_from_the_factories(capsys):
+    exec(blocks(README)[0], names := {})
+    assert names["codes"].shape == (2, 5, 64) and "NatureCNN" in capsys.readouterr().out
 
 
 def test_the_readmes_world_model_is_short_and_trains():

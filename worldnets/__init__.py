@@ -39,7 +39,7 @@ from worldnets.layers.scan import linear_scan
 from worldnets.layers.shift import random_shift
 from worldnets.layers.space_time import SpaceTimeTransformer
 from worldnets.layers.transformer import SwiGLU, TransformerBlock
-from worldnets.layers.unet import UNet, UNetBlock
+from worldnets.layers.unet import Hourglass, UNet, UNetBlock
 from worldnets.layers.vit import AdaLNBlock, ViT, ViTBlock
 from worldnets.models import dreamer4
 from worldnets.models.diamond import load_diamond
@@ -91,6 +91,7 @@ __all__ = [
     "GradientPlanner",
     "Harmonizer",
     "HindsightReplay",
+    "Hourglass",
     "LaProp",
     "LayerNorm",
     "LayerNormChannelLast",

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor, nn
 
-from worldnets._base.states import (
-    State,
-)
+from worldnets._base.states import State
 from worldnets.core.profile import Profile
 from worldnets.core.saveable import Description
 from worldnets.objectives.own import Objective

@@ -1,6 +1,7 @@
 """A U-Net whose every block reads a condition, as in diffusion models."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from worldnets.layers.base import (
     fold_images,
     unfold_images,
 )
-from worldnets.layers.conditioning import AdaptiveGroupNorm, groups_of
+from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, groups_of
 from worldnets.layers.factories import ModuleType, create_layer_with_args, per_layer
 
 Norm = Callable[[int, int], nn.Module]  # from the channels and the condition's width
@@ -177,6 +178,58 @@ class UNet(Composite):
             for block in blocks.children():
                 y = block(torch.cat((y, skips.pop()), 1), condition)
         return unfold_images(y[..., :height, :width], x)
+
+    def _example_inputs(self) -> tuple[object, ...]:
+        return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)
+
+
+class _Stage(Composite):
+    def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, output, 3, stride, 1)
+        self.film = FiLM(output, condition_dim)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        return F.silu(self.film(self.conv(x), condition))
+
+
+class Hourglass(Composite):
+    """A U-Net with one convolution for each level, lean enough to run at every step of a rollout.
+
+    Args:
+        channels: The width of each level, of which the first already has half the input's size.
+        middle: The `UNetBlock`s at the bottom.
+
+    Shape: `(*B, in_channels, H, W)` and `(*B, condition_dim)` to `(*B, channels[0], H / 2, W / 2)`,
+    rounded up.
+
+    >>> Hourglass(3, 16, [8, 16])(torch.zeros(5, 3, 10, 13), torch.zeros(5, 16)).shape
+    torch.Size([5, 8, 5, 7])
+    """
+
+    def __init__(
+        self, in_channels: int, condition_dim: int, channels: Sequence[int], middle: int = 1
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.condition_dim = as_size(in_channels, "in_channels"), condition_dim
+        widths = as_sizes(channels, "channels")
+        downward, upward = pairwise((in_channels, *widths)), pairwise(widths[::-1])
+        self.downs = nn.ModuleList(_Stage(a, b, condition_dim, 2) for a, b in downward)
+        self.middle = nn.ModuleList(
+            UNetBlock(widths[-1], widths[-1], condition_dim, norm=FiLM) for _ in range(middle)
+        )
+        self.ups = nn.ModuleList(_Stage(a + b, b, condition_dim) for a, b in upward)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        check_image(self, x, self.in_channels)
+        y = fold_images(x).contiguous(memory_format=torch.channels_last)
+        condition = condition.reshape(-1, condition.shape[-1])
+        *skips, y = [y := down(y, condition) for down in self.downs]
+        for block in self.middle:
+            y = block(y, condition)
+        for up, skip in zip(self.ups, reversed(skips), strict=True):
+            y = up(torch.cat((F.interpolate(y, skip.shape[-2:]), skip), 1), condition)
+        return unfold_images(y, x)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)

@@ -87,9 +87,8 @@ class Denoiser(Composite):
         frame = upcast(frame)
         likes = frame[:, 0, 0, 0], frame[..., :1, :1], frame
         level, offset, noise = (_normal(like, draw) for like in likes)
-        sigma = (self.config.sigma_median * (self.config.sigma_spread * level).exp()).clamp(
-            *_SIGMAS
-        )
+        sigma = self.config.sigma_median * (self.config.sigma_spread * level).exp()
+        sigma = sigma.clamp(*_SIGMAS)
         x = frame + self.config.sigma_offset * offset + sigma[:, None, None, None] * noise
         _, estimate = self(x, sigma, past, actions)
         errors = (estimate - frame) / self._scales(sigma)[1]
@@ -103,11 +102,8 @@ class Denoiser(Composite):
             _, estimate = self(x, torch.full_like(last[:, 0, 0, 0], sigma), past, actions)
             return (x - self.rounded(estimate)) / divisor
 
-        x = (
-            last + config.sigma_max * _normal(last, draw)
-            if config.residual
-            else _normal(last, draw)
-        )
+        x = _normal(last, draw)
+        x = last + config.sigma_max * x if config.residual else x
         for sigma, lower in itertools.pairwise(self.levels()):
             churns = config.churn_min <= sigma <= (config.churn_max or math.inf)
             raised = sigma * (1 + churns * min(config.churn / config.steps, math.sqrt(2) - 1))

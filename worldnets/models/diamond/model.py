@@ -1,9 +1,11 @@
 """A denoiser for each camera, the judge, and an MLP for any other keys."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
@@ -49,26 +51,19 @@ class Diamond(Direct):
         **parts: Unpack[Parts],
     ) -> None:
         super().__init__(obs_space, action_space, config := config or Config(), True, **parts)
-        raw, read = self.raw, self.code_dim + 2 * self.raw.vector_dim
+        raw, codes, cameras = self.raw, self.code_dim, self.raw.cameras.items()
+        self.change = self.judge = None
         self.denoisers = by_key(
-            {
-                key: Denoiser(x.channels, self.code_dim, config, is_unit_range(x))
-                for key, x in raw.cameras.items()
-            }
+            {key: Denoiser(x.channels, codes, config, is_unit_range(x)) for key, x in cameras}
         )
-        self.change = (
-            MLP(read, raw.vector_dim, [config.width] * 2, activation=nn.SiLU)
-            if raw.others
-            else None
-        )
-        has_heads = config.reward or config.continuation
-        self.judge = (
-            Judge(raw.cameras, self.code_dim, raw.vector_dim, config) if has_heads else None
-        )
-        names = [*map(self.obs_space.label, raw.places), *["reward"] * config.reward]
-        self._finish(
-            self.feature_dim, dict.fromkeys(names + ["continue"] * config.continuation, 1.0)
-        )
+        if raw.others:
+            read, hidden = codes + 2 * raw.vector_dim, [config.width] * 2
+            self.change = MLP(read, raw.vector_dim, hidden, activation=nn.SiLU)
+        if config.reward or config.continuation:
+            self.judge = Judge(raw.cameras, codes, raw.vector_dim, config)
+        heads = ["reward"] * config.reward + ["continue"] * config.continuation
+        names = [*map(self.obs_space.label, raw.places), *heads]
+        self._finish(self.feature_dim, dict.fromkeys(names, 1.0))
 
     def _initial(self, *lead: int) -> Recent:
         state = super()._initial(*lead)
@@ -78,11 +73,8 @@ class Diamond(Direct):
     def _padding(self, features: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         firsts: list[float] = []
         for spec in action_specs(self.action_space).values():
-            sizes = (
-                spec.n * (math.prod(spec.shape) // len(spec.n))
-                if isinstance(spec, Discrete)
-                else ()
-            )
+            count = math.prod(spec.shape)
+            sizes = spec.n * (count // len(spec.n)) if isinstance(spec, Discrete) else ()
             firsts += [float(i == 0) for n in sizes for i in range(n)] or [0.0] * spec.width
         blank = constant((*firsts, *[0.0] * (self.code_dim - self.action_dim)), code.dtype, code)
         is_pixel = torch.arange(self.feature_dim, device=code.device) < self.raw.vectors.start
@@ -99,20 +91,16 @@ class Diamond(Direct):
         self, steps: Steps, features: Tensor, state: Recent | None
     ) -> tuple[Tensor, Tensor, Carry]:
         """Of the transition to each step. Without a `state`, there is none to the first."""
-        is_start = (torch.arange(steps.first.shape[1], device=features.device) == 0) & (
-            state is None
-        )
+        first = steps.first if state else F.pad(steps.first[:, 1:], (1, 0), value=True)
         state = state or self._start(features[:, 0], steps.codes[:, 0])
-        return self._judge(state, features, steps.codes, steps.first | is_start)
+        return self._judge(state, features, steps.codes, first)
 
     def _judge(
         self, state: Recent, features: Tensor, codes: Tensor, first: Tensor
     ) -> tuple[Tensor, Tensor, Carry]:
         before = torch.cat((state.history[:, -1:], features[:, :-1]), 1)
-        pairs = [
-            torch.cat([self.raw.frame(x, key) for x in (before, features)], -3)
-            for key in self.raw.cameras
-        ]
+        frame = self.raw.frame
+        pairs = [torch.cat((frame(before, k), frame(features, k)), -3) for k in self.raw.cameras]
         vectors = self.scale(features[..., self.raw.vectors]).clamp(-10, 10)
         return self.get_submodule("judge")(pairs, vectors, codes, first, state.carry)
 
@@ -169,9 +157,8 @@ class Diamond(Direct):
                 errors[key].append(self._vector_error(guess, real, key))
             now = self._push(now, torch.where(first[:, None], real, guess.detach()), code, first)
         counts = follows[:, context - 1 :]
-        losses = {
-            self.obs_space.label(k): torch.stack(x, 1).where(counts, 0) for k, x in errors.items()
-        }
+        label = self.obs_space.label
+        losses = {label(key): torch.stack(x, 1).where(counts, 0) for key, x in errors.items()}
         learnt = torch.cat((truth[:, :context], torch.stack(guesses, 1)), 1)
         last = self._last(steps, truth, state)
         if self.judge is not None:
@@ -181,9 +168,7 @@ class Diamond(Direct):
             judged = self._judge_losses(upcast(rewards), upcast(ends), batch)
             losses |= {name: x.where(~steps.first, 0)[:, 1:] for name, x in judged.items()}
             last = last._replace(carry=carry)
-        return Losses(
-            losses, {}, last, truth, {"learnt": learnt} if hasattr(self, "objectives") else {}
-        )
+        return Losses(losses, {}, last, truth, {"learnt": learnt})
 
     def _judge_losses(self, rewards: Tensor, ends: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}
@@ -192,9 +177,8 @@ class Diamond(Direct):
         elif self.config.reward:
             losses["reward"] = Categorical(rewards).loss(batch["reward"].sign().long() + 1)
         if self.config.continuation:
-            losses["continue"] = Bernoulli(ends[..., 1] - ends[..., 0]).loss(
-                batch["is_terminal"].bool()
-            )
+            goes_on = Bernoulli(ends[..., 0] - ends[..., 1])
+            losses["continue"] = goes_on.loss(~batch["is_terminal"].bool())
         return losses
 
     @property
@@ -204,15 +188,8 @@ class Diamond(Direct):
                 optimizer="muon", lr=1.5e-3, warmup=20, batch_size=12, length=3, updates=4000
             )
         length = 19 if self.judge else self.config.history + self.config.targets
-        return Recipe(
-            lr=1e-4,
-            weight_decay=0.01,
-            clip=1,
-            batch_size=32,
-            length=length,
-            updates=400_000,
-            schedule="constant",
-        )
+        rule = Recipe(lr=1e-4, weight_decay=0.01, clip=1, schedule="constant")
+        return replace(rule, batch_size=32, length=length, updates=400_000)
 
     @property
     def search(self) -> dict[str, Any]:

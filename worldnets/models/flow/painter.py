@@ -1,15 +1,13 @@
 """The network that draws one camera's next frame."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldnets.layers.base import Composite
-from worldnets.layers.conditioning import FiLM, pixel_grid, pixels, warp
-from worldnets.layers.unet import UNetBlock, ZeroConv2d
+from worldnets.layers.conditioning import pixel_grid, pixels, warp
+from worldnets.layers.unet import Hourglass, ZeroConv2d
 from worldnets.models.flow.config import Config
 from worldnets.models.flow.keypoints import Keypoints
 from worldnets.observations.keys import is_unit_range
@@ -21,41 +19,6 @@ class Painting(NamedTuple):
     origin: Tensor  # (N, 2, H, W): the flow from it back to the last real frame
     spots: Tensor  # (N, keypoints, H, W)
     summary: Tensor  # (N, channels[0])
-
-
-class _Stage(Composite):
-    def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(channels, output, 3, stride, 1)
-        self.film = FiLM(output, condition_dim)
-
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return F.silu(self.film(self.conv(x), condition))
-
-
-class _Hourglass(Composite):
-    """A U-Net of one convolution for each level, from `(N, C, H, W)` to half that size.
-
-    A rollout runs it at every step, so it is leaner than `wn.UNet`.
-    """
-
-    def __init__(self, channels: int, config: Config) -> None:
-        super().__init__()
-        widths, steer = config.channels, config.width
-        self.downs = nn.ModuleList(_Stage(a, b, steer, 2) for a, b in pairwise((channels, *widths)))
-        self.middle = nn.ModuleList(
-            UNetBlock(widths[-1], widths[-1], steer, norm=FiLM) for _ in range(config.middle)
-        )
-        self.ups = nn.ModuleList(_Stage(a + b, b, steer) for a, b in pairwise(widths[::-1]))
-
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        *skips, x = [x := down(x, condition) for down in self.downs]
-        for block in self.middle:
-            x = block(x, condition)
-        for up, skip in zip(self.ups, reversed(skips), strict=True):
-            x = up(torch.cat((F.interpolate(x, skip.shape[-2:]), skip), 1), condition)
-        return x
 
 
 class Painter(Composite):
@@ -71,7 +34,7 @@ class Painter(Composite):
         self.limit = 1 if is_unit_range(spec) else 20
         read = (config.history + 1) * spec.channels + config.keypoints + 2
         self.keypoints = Keypoints(input_dim + config.width, config.keypoints)
-        self.net = _Hourglass(read, config)
+        self.net = Hourglass(read, config.width, config.channels, config.middle)
         self.norm = nn.GroupNorm(1, width := config.channels[0])
         self.out = ZeroConv2d(width, (4 + spec.channels) * 4, 1, bias=False)
         self.stamps = nn.Linear(config.width + width, (4 + spec.channels) * config.keypoints)
@@ -87,9 +50,9 @@ class Painter(Composite):
         x = self.norm(self.net(x, condition))
 
         outputs = pixels(self.out(x), 2, last)
-        stamps = self.stamps(
-            torch.cat((condition, summary := x.mean((-2, -1)).to(last.dtype)), -1)
-        ).unflatten(-1, (4 + self.channels, -1))
+        summary = x.mean((-2, -1)).to(last.dtype)
+        stamps = self.stamps(torch.cat((condition, summary), -1))
+        stamps = stamps.unflatten(-1, (4 + self.channels, -1))  # what each spot adds to the outputs
         outputs = (outputs + torch.einsum("nck,nkhw->nchw", stamps, spots)).to(last.dtype)
         flow, is_sharp, is_still, paint = outputs.split([2, 1, 1, self.channels], 1)
         carried = warp(torch.cat((last, origin), 1), flow := 2 * flow)
