@@ -102,6 +102,15 @@ def goal(demos, model, replan, seed):
     )
 
 
+def goals(demos, folder, count, replan, seed):
+    model = wn.load(folder).eval()
+    reports = [goal(demos, model, replan, 1000 * seed + i) for i in range(count)]
+    planned, random = np.mean([(x.success, x.random_success) for x in reports], 0)
+    print(f"Planning reaches {planned:.0%} of {count} goals, and random play {random:.0%}.")
+    reports[0].draw().save(folder / "goal.gif")
+    return {"planning": planned, "random": random}
+
+
 def policies(demos, model, count, seed):
     """The block's progress toward its target in 50 steps: in the model, and in the simulator."""
     states, actions = (
@@ -169,13 +178,7 @@ def main():
     elif args.job == "policies":
         policies(demos, wn.load(args.path).eval(), args.count or 50, args.seed)
     else:
-        model, seeds = wn.load(args.path).eval(), 1000 * args.seed + np.arange(args.count or 50)
-        reports = [goal(demos, model, args.replan, seed) for seed in seeds.tolist()]
-        planned, random = np.mean([(x.success, x.random_success) for x in reports], 0)
-        print(
-            f"Planning reaches {planned:.0%} of {len(seeds)} goals, and random play {random:.0%}."
-        )
-        reports[0].draw().save(args.path / "goal.gif")
+        goals(demos, args.path, args.count or 50, args.replan, args.seed)
 
 
 if __name__ == "__main__":

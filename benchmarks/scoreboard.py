@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import scoreboard_page
-from scoreboard_page import FIELDS, TABLE, applies, read
-from scoreboard_tasks import TASKS, record
+from scoreboard_page import FIELDS, TABLE, read
+from scoreboard_tasks import TASKS, applies, sources
 from timing import WARM_ALLOCATOR, cpu_name
 
 import worldnets as wn
@@ -63,7 +63,8 @@ def main(argv=None):
     add = parser.add_argument
     add("--tasks", nargs="*", choices=TASKS, default=list(TASKS), help="none only draws")
     add("--models", nargs="+", choices=wn.list_models(), default=wn.list_models())
-    add("--pusht", type=Path, help="Diffusion Policy's PushT zarr; without it that task is left")
+    add("--robot", type=Path, help="a LeRobot dataset; without it that task is left")
+    add("--pusht", type=Path, help="Diffusion Policy's PushT zarr; without it its tasks are left")
     add("--every-seed", action="store_true", help="for the long runs too")
     add("--jobs", type=int, default=1, help="runs at once; costs are always timed alone")
     add("--runs", type=Path, default=Path("outputs/scoreboard"), help="their folder")
@@ -71,11 +72,12 @@ def main(argv=None):
     add("--docs", type=Path, default=HERE.parent / "docs", help="has results.md and pictures/")
     args = parser.parse_args(argv)
     args.runs.mkdir(parents=True, exist_ok=True)
-    if args.pusht and not (args.runs / "pusht.zarr").exists():
-        (args.runs / "pusht.zarr").symlink_to(args.pusht.resolve(strict=True))
-    if {"pendulum", "rooms"} & set(args.tasks):
-        record(args.runs)
-    tasks = [task for task in args.tasks if task != "pusht" or args.pusht]
+    for name, path in ("robot", args.robot), ("pusht.zarr", args.pusht):
+        if path and not (args.runs / name).exists():
+            (args.runs / name).symlink_to(path.resolve(strict=True))
+    needs = {"robot": args.robot, "pusht": args.pusht, "goals": args.pusht}
+    for task in (tasks := [task for task in args.tasks if needs.get(task, True)]):
+        sources(task, args.runs)
     cells = [(task, model) for task in tasks for model in args.models if applies(task, model)]
     failures, options = [], (args.runs, args.table, args.every_seed)
     for is_timed, jobs in (False, args.jobs), (True, 1):

@@ -1,7 +1,6 @@
-"""The scoreboard's tables and picture, from its CSV file."""
+"""The scoreboard's tables and picture, from its CSV file. Each shows the models that have run."""
 
 import csv
-import math
 import re
 import statistics
 from pathlib import Path
@@ -11,58 +10,45 @@ import worldnets as wn
 
 TABLE = Path(__file__).resolve().parent / "scoreboard.csv"
 FIELDS = ["task", "model", "seed", "figure", "value", "commit", "cpu"]
-OLDER = {"dreamer_v1", "dreamer_v2", "dreamer_v3_2023"}
-NO_REWARDS = {"lewm", "dino_wm"}
 GENERATED = re.compile(r"(?<=<!-- scoreboard -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 class Column(NamedTuple):
     title: str
-    task: str
     figure: str
     style: str
-    better: str | None = None  # "lower" or "higher", if the picture shows it
+
+
+class Board(NamedTuple):
+    """The picture shows its first column."""
+
+    title: str
+    better: str
+    columns: list[Column]
+    baseline: str | None = None
+    trivial: str | float = "random"  # the baseline's score, or the figure that holds it
     floor: float = 0  # where its bars start
-    ceiling: float = math.inf  # where they are cut off
-
-    def applies(self, model):
-        return applies("goals" if self.figure == "planning" else self.task, model)
 
 
-GROUPS = {
-    "Prediction": [
-        Column("Pendulum, probe", "pendulum", "probe", ".2f", "lower", ceiling=1),
-        Column("PushT, probe", "pusht", "probe", ".2f", "lower", ceiling=1),
-        Column("Pendulum, frames", "pendulum", "frames", ".2f"),
-        Column("Shuffled", "pendulum", "shuffled", ".1f"),
-        Column("Two rooms, frames", "rooms", "frames", ".2f"),
-        Column("Shuffled", "rooms", "shuffled", ".1f"),
-    ],
-    "Memory, goals and control": [
-        Column("Longest delay", "memory", "delay", ".0f", "higher"),
-        Column("Goals reached", "rooms", "planning", ".0%", "higher"),
-        Column("CartPole", "cartpole", "return", ".0f", "higher"),
-        Column("Pendulum swing-up", "swing-up", "return", ".0f", "higher", floor=-1600),
-        Column("Cartpole balance", "balance", "return", ".0f", "higher"),
-    ],
-    "Cost": [
-        Column("Parameters", "cost", "parameters", ",.0f"),
-        Column("Update, ms", "cost", "update_ms", ",.0f", "lower"),
-        Column("Planning step, ms", "cost", "plan_ms", ",.0f", "lower"),
-        Column("Peak MiB", "cost", "peak_mib", ",.0f"),
-    ],
+ERROR, PSNR = Column("Error", "frames", ".2f"), Column("PSNR, dB", "psnr", ".1f")
+SHUFFLED, GOALS = Column("Shuffled", "shuffled", ".1f"), Column("Reached", "planning", ".0%")
+RETURN, CPU = Column("Return", "return", ".0f"), Column("CPU, s", "cpu_seconds", ",.0f")
+COSTS = [
+    Column("Update, ms", "update_ms", ",.0f"),
+    Column("Search, ms", "plan_ms", ",.0f"),
+    Column("Parameters", "parameters", ",.0f"),
+    Column("Peak MiB", "peak_mib", ",.0f"),
+]
+BOARDS = {
+    "robot": Board("A robot's camera", "lower", [ERROR, PSNR, CPU], "Trivial", 1),
+    "pusht": Board("PushT's frames", "lower", [ERROR, PSNR, CPU], "Trivial", 1),
+    "goals": Board("PushT's goals", "higher", [GOALS, CPU], "Random"),
+    "rooms": Board("Two rooms", "lower", [ERROR, SHUFFLED, GOALS, CPU], "Trivial", 1),
+    "memory": Board("Memory", "higher", [Column("Delay", "delay", ".0f")]),
+    "swing-up": Board("Pendulum", "higher", [RETURN, CPU], "Random", floor=-1600),
+    "cartpole": Board("CartPole", "higher", [RETURN, CPU], "Random"),
+    "cost": Board("Cost", "lower", COSTS),
 }
-
-
-def applies(task, model):
-    """The older Dreamers only predict, pets has no camera, and "rooms" holds "goals"."""
-    if model == "pets":
-        return task in ("cartpole", "swing-up", "balance", "cost")
-    if model in ("flow", "diamond") and task in ("memory", "cartpole", "swing-up", "balance"):
-        return False
-    if task in ("pendulum", "pusht", "rooms", "cost") or (task == "goals" and model not in OLDER):
-        return True
-    return model not in OLDER | NO_REWARDS and (task, model) != ("memory", "tdmpc2")
 
 
 def read(path):
@@ -70,62 +56,73 @@ def read(path):
     return list(csv.DictReader(lines))
 
 
-def values(rows, model, column):
-    cell = {"task": column.task, "model": model, "figure": column.figure}
+def values(rows, **cell):
     return [float(row["value"]) for row in rows if cell.items() <= row.items()]
 
 
-def absence(rows, model, column):
-    """Why a cell has no figure."""
-    has_run = values(rows, model, column._replace(figure="cpu_seconds"))
-    return "n/a" if has_run or not column.applies(model) else "not run"
+def entries(rows, task):
+    """For each model that has run, and then the baseline: each column's values."""
+    board = BOARDS[task]
+    found = {
+        model: [values(rows, task=task, model=model, figure=x.figure) for x in board.columns]
+        for model in wn.list_models()
+        if values(rows, task=task, model=model)
+    }
+    if found and board.baseline:
+        is_named = isinstance(board.trivial, str)
+        scores = values(rows, task=task, figure=board.trivial) if is_named else [board.trivial]
+        found[board.baseline] = [[statistics.mean(scores)], *[[]] * (len(board.columns) - 1)]
+    return found
 
 
-def text(rows, model, column):
+def text(found, column):
     """The mean, and the range of several seeds."""
-    if not (found := values(rows, model, column)):
-        return absence(rows, model, column)
+    if not found:
+        return ""
     mean, low, high = (format(f(found), column.style) for f in (statistics.mean, min, max))
-    return f"{mean} ({low} to {high})" if len(found) > 1 else mean
+    return f"{mean} ({low} to {high})" if len(found) > 1 and column != CPU else mean
 
 
 def markdown(rows):
     lines = []
-    for group, columns in GROUPS.items():
-        lines += ["", f"| {group} | {' | '.join(x.title for x in columns)} |"]
-        lines += ["|---" * (1 + len(columns)) + "|"]
-        for model in wn.list_models():
-            if any(x.applies(model) for x in columns):
-                lines += [f"| `{model}` | {' | '.join(text(rows, model, x) for x in columns)} |"]
-    hours = sum(float(row["value"]) for row in rows if row["figure"] == "cpu_seconds") / 3600
+    for task, board in BOARDS.items():
+        if found := entries(rows, task):
+            lines += ["", f"| {board.title} | {' | '.join(x.title for x in board.columns)} |"]
+            lines += ["|---" * (1 + len(board.columns)) + "|"]
+        for name, cells in found.items():
+            label = name if name == board.baseline else f"`{name}`"
+            lines += [f"| {label} | {' | '.join(map(text, cells, board.columns))} |"]
+    hours = sum(values(rows, figure="cpu_seconds")) / 3600
     cpus = " and ".join(sorted({row["cpu"] for row in rows}))
     return "\n".join([*lines, "", f"These runs took {hours:.1f} hours on one core of {cpus}.\n\n"])
+
+
+def draw_board(axes, board, found):
+    column, left = board.columns[0], board.floor
+    width = (max(x for cells in found.values() for x in cells[0]) - left) or 1
+    for place, (name, (scores, *_)) in enumerate(found.items()):
+        mean, low, high = statistics.mean(scores), min(scores), max(scores)
+        colour = "#0969da" if board.better == "higher" else "#bc4c00"
+        axes.barh(place, mean - left, 0.7, left, color="gray" if name == board.baseline else colour)
+        axes.plot([low, high], [place] * 2, "k|-", linewidth=1, markersize=4 * (len(scores) > 1))
+        axes.text(high + 0.04 * width, place, format(mean, column.style), va="center")
+    axes.set(xticks=[], xlim=(left, left + 1.3 * width), ylim=(max(len(found), 6) - 0.5, -0.5))
+    axes.set_yticks(range(len(found)), found)
+    axes.set_title(f"{board.title}\n{column.title}: {board.better} is better", loc="left", size=10)
+    axes.tick_params(length=0)
 
 
 def draw(rows, path):
     from matplotlib.figure import Figure
 
-    models, columns = wn.list_models(), [x for each in GROUPS.values() for x in each if x.better]
-    figure = Figure(figsize=(15, 1.3 + 0.3 * len(models)), layout="constrained")
+    figure = Figure(figsize=(14, 6), layout="constrained")
     figure.suptitle("Tiny models with default settings. Lines span the seeds.", size=11)
-    for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
-        every = [x for model in models for x in values(rows, model, column)] or [1]
-        left, colour = column.floor, "#0969da" if column.better == "higher" else "#bc4c00"
-        width = (min(max(every), column.ceiling) - left) or 1
-        for place, model in enumerate(models):
-            if not (found := values(rows, model, column)):
-                axes.text(left, place, absence(rows, model, column), va="center", color="gray")
-                continue
-            mean = statistics.mean(found)
-            bar, low, high = (min(x, column.ceiling) for x in (mean, min(found), max(found)))
-            axes.barh(place, bar - left, 0.7, left, color=colour, alpha=0.75)
-            axes.plot([low, high], [place] * 2, "k|-", linewidth=1, markersize=3 * (len(found) > 1))
-            axes.text(high + 0.08 * width, place, format(mean, column.style), va="center")
-        axes.set(xticks=[], xlim=(left, left + 1.6 * width), ylim=(len(models) - 0.5, -0.5))
-        axes.set_yticks(range(len(models)), models)
-        axes.set_title(f"{column.title}\n{column.better} is better", loc="left", size=10)
-        axes.tick_params(length=0)
+    grid = figure.subplots(2, len(BOARDS) // 2, height_ratios=(2, 3)).flat
+    for axes, (task, board) in zip(grid, BOARDS.items(), strict=True):
         axes.spines[:].set_visible(False)
+        axes.set_visible(bool(found := entries(rows, task)))
+        if found:
+            draw_board(axes, board, found)
     figure.savefig(path, dpi=100)
 
 

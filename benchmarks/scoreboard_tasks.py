@@ -10,13 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import families
+import gymnasium
 import numpy as np
 import torch
-from scoreboard_page import applies
 
-from worldnets.evaluation.goals import random_actions
 from worldnets.run import cli
-from worldnets.run.environments import make_env
 from worldnets.run.folder import has_save, read_metrics
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
@@ -24,6 +22,7 @@ import memory
 import two_rooms
 
 DELAYS, RECALLED = (4, 8, 16, 32, 64, 128), 0.9
+RECURRENT = "dreamer_v3", "transformer", "state_space", "r2dreamer", "dreamer4"
 
 
 def command(arguments, model, seed, folder):
@@ -33,44 +32,42 @@ def command(arguments, model, seed, folder):
         sys.exit(status)
 
 
-def record(folder):
-    """The datasets that all models share: 200 episodes of random play each."""
-    if not (folder / "rooms.npz").exists():
-        record_pendulum(folder / "pendulum.npz")
-        two_rooms.record(folder / "rooms.npz", 200, 0)
+def sources(task, runs):
+    """Record what the task needs, once for all its models."""
+    if task == "rooms" and not (runs / "rooms.npz").exists():
+        two_rooms.record(runs / "rooms.npz", 200, 0)
+    if task == "goals" and not (runs / "replays.npz").exists():
+        import pusht
+
+        pusht.record(
+            pusht.demonstrations(runs / "pusht.zarr"), runs / "replays.npz", 2000, 1, False
+        )
 
 
-def record_pendulum(path):
-    """The demo's frames and rewards, and the true state for the probe."""
-    env, steps = make_env("pendulum-pixels"), []
-    actions = random_actions(env, hold=5, seed=0)
-    for episode in range(200):
-        frame, action, reward = env.reset(seed=episode)[0], np.zeros(1, np.float32), 0.0
-        for t in range(41):
-            steps.append((frame, env.unwrapped._get_obs(), action, reward, t == 0))
-            frame, reward, *_ = env.step(action := next(actions))
-    names = "obs/image", "obs/state", "prev_action", "reward", "is_first"
-    np.savez_compressed(path, **dict(zip(names, zip(*steps, strict=True), strict=True)))
+def predict(data, flags, model, seed, folder):
+    """The first camera's error over the better trivial baseline's."""
+    command(["fit", folder.parent / data, "--horizon", 8, *flags.split()], model, seed, folder)
+    keys = json.loads((folder / "report.json").read_text()).values()
+    mean = next({k: np.mean(x) for k, x in errors.items()} for errors in keys if "psnr" in errors)
+    return {
+        "frames": mean["prediction"] / min(mean["last_value"], mean["mean_value"]),
+        "shuffled": mean["shuffled_actions"] / mean["prediction"],
+        "psnr": mean["psnr"],
+    }
 
 
-def predict(data, frames, flags, model, seed, folder):
-    command(["fit", folder.parent / data, "--horizon", 8, *flags], model, seed, folder)
-    figures = {}
-    if errors := json.loads((folder / "report.json").read_text()).get(frames):
-        mean = {kind: np.mean(each) for kind, each in errors.items()}
-        figures["frames"] = mean["prediction"] / min(mean["last_value"], mean["mean_value"])
-        figures["shuffled"] = mean["shuffled_actions"] / mean["prediction"]
-    if probe := json.loads((folder / "embedding.json").read_text())["probes"].get("obs/state"):
-        figures["probe"] = probe["prediction"]
-    return figures
+def goals(model, seed, folder):
+    import pusht
+
+    command(["fit", folder.parent / "replays.npz"], model, seed, folder)
+    fitting = time.process_time()
+    figures = pusht.goals(pusht.demonstrations(folder.parent / "pusht.zarr"), folder, 50, 1, seed)
+    return figures | {"fit_seconds": fitting}
 
 
 def rooms(model, seed, folder):
-    figures = predict("rooms.npz", "obs", [], model, seed, folder)
-    if not applies("goals", model):
-        return figures
-    two_rooms.reach(folder, 50, seed)
-    return figures | json.loads((folder / "goals.json").read_text())
+    figures = predict("rooms.npz", "", model, seed, folder)
+    return figures if model == "diamond" else figures | two_rooms.reach(folder, 50, seed)
 
 
 def remember(model, seed, folder):
@@ -83,20 +80,42 @@ def remember(model, seed, folder):
     return {"delay": longest}
 
 
-def control(arguments, model, seed, folder):
-    command(["train", *arguments.split()], model, seed, folder)
-    return {"return": read_metrics(folder)[-1]["evaluation_return"]}
+def control(name, steps, model, seed, folder):
+    command(["train", name, "--steps", steps], model, seed, folder)
+    return {"return": read_metrics(folder)[-1]["evaluation_return"], "random": random_return(name)}
 
 
-HIDDEN = ["--hide", "state"]
+def random_return(name, episodes=50):
+    env, total = gymnasium.make(name), 0.0
+    env.action_space.seed(0)
+    for episode in range(episodes):
+        env.reset(seed=episode)
+        ends = ()
+        while not any(ends):
+            _, reward, *ends, _ = env.step(env.action_space.sample())
+            total += float(reward)
+    return total / episodes
+
+
+def applies(task, model):
+    if task in ("robot", "pusht", "rooms"):
+        return model not in ("pets", "tdmpc2")  # these decode no frames
+    if task == "goals":
+        return model not in ("flow", "diamond", "dino_wm")  # these need frames
+    if task == "memory":
+        return model in RECURRENT
+    return task == "cost" or model in (*RECURRENT, "tdmpc2", "pets")
+
+
+SMALL = "--resize 48 --context 2"
 TASKS = {
-    "pendulum": partial(predict, "pendulum.npz", "obs/image", HIDDEN),
-    "pusht": partial(predict, "pusht.zarr", "obs/img", ["--keys", "img", "state", *HIDDEN]),
-    "memory": remember,
+    "robot": partial(predict, "robot", f"--stride 5 {SMALL}"),
+    "pusht": partial(predict, "pusht.zarr", f"--keys img {SMALL}"),
+    "goals": goals,
     "rooms": rooms,
-    "cartpole": partial(control, "CartPole-v1 --steps 24000"),
-    "swing-up": partial(control, "Pendulum-v1 --steps 8000"),
-    "balance": partial(control, "dm_control/cartpole-balance-v0 --repeat 2 --steps 8000"),
+    "memory": remember,
+    "swing-up": partial(control, "Pendulum-v1", 8000),
+    "cartpole": partial(control, "CartPole-v1", 24000),
     "cost": lambda model, seed, folder: families.cost(model),
 }
 

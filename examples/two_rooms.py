@@ -41,6 +41,7 @@ def reach(folder, goals, seed):
     report.draw().save(folder / "goals.gif")
     rates = {"planning": report.success, "random": report.random_success}
     (folder / "goals.json").write_text(json.dumps(rates))
+    return rates
 
 
 def main(argv=None):

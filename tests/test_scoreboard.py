@@ -22,12 +22,12 @@ def test_the_page_is_what_the_table_gives(board):
     assert all(f"`{name}`" in shown for name in wn.list_models())
 
 
-def test_a_cell_tells_a_range_from_a_gap_and_from_what_does_not_apply(board):
-    page, cell = board.scoreboard_page, {"task": "cartpole", "figure": "return"}
-    rows = [cell | {"model": "dreamer_v3", "value": x} for x in ("500", "440", "470")]
-    column = page.Column("", "cartpole", "return", ".0f")
-    texts = [page.text(rows, name, column) for name in ("dreamer_v3", "tdmpc2", "lewm")]
-    assert texts == ["470 (440 to 500)", "not run", "n/a"]
+def test_a_table_has_the_models_that_ran_their_range_and_the_baseline(board):
+    cell = {"task": "cartpole", "model": "dreamer_v3", "cpu": "any"}
+    figures = [("return", "500"), ("return", "440"), ("return", "470"), ("random", "22")]
+    rows = [cell | {"figure": name, "value": x} for name, x in [*figures, ("cpu_seconds", "9")]]
+    lines = board.scoreboard_page.markdown(rows).splitlines()
+    assert lines[3:6] == ["| `dreamer_v3` | 470 (440 to 500) | 9 |", "| Random | 22 |  |", ""]
 
 
 @pytest.mark.parametrize("seconds, seeds", [(299, ["1", "2", "3"]), (301, ["1"])])
