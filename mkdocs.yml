@@ -8,7 +8,7 @@ exclude_docs: |
 
 nav:
   - index.md
-  - Start: [tutorial.md, command.md, choosing.md, results.md]
+  - Start: [tutorial.md, robot.md, command.md, choosing.md, results.md]
   - Models: [world-model.md, presets.md, dreamer4.md, tdmpc2.md, jepa.md, direct.md, extending.md]
   - Parts: [layers.md, spaces.md, toolkit.md]
   - Data: [replay.md, data.md]

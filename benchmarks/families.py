@@ -1,4 +1,4 @@
-"""Time an update and a planning step: of every tiny model, or of two published ones beside peers.
+"""Time an update and a planning step: of every tiny model, or of published ones beside peers.
 
 The peers come with: pip install torchrl==0.15.0 transformers loguru gymnasium hydra-core
                      pip install --no-deps stable-worldmodel==0.1.1
@@ -14,7 +14,7 @@ from timing import hardware, peak_bytes, seconds, warm_allocator
 
 import worldnets as wn
 from worldnets.run.loops import learner
-from worldnets.spaces import Image, Vector
+from worldnets.spaces import Discrete, Image, Vector
 
 WINDOWS, LENGTH = 8, 16
 SEARCH = {"horizon": 6, "candidates": 100, "elites": 10, "iterations": 3}
@@ -25,12 +25,18 @@ def controls(count):
     return Vector(count, low=-1, high=1)
 
 
-def cost(name, device="cpu", rounds=9, **changes):
-    """Of a tiny model on 64x64 frames, or for pets 24 values. All get one batch and one search."""
+def tiny(name, has_frames=True):
+    """On 64x64 frames, or 24 values. DINOv2 has random weights, which cost the same."""
     torch.manual_seed(0)
-    obs_space = Vector(24) if name == "pets" else Image((64, 64, 3))
-    model = wn.create_model(name, obs_space, controls(2), **changes)
-    batch = wn.accelerate(model.to(device)).example_batch(WINDOWS, LENGTH)
+    obs_space = Image((64, 64, 3)) if has_frames and name != "pets" else Vector(24)
+    offline = {"encoder": None} if name == "dino_wm" else {}
+    return wn.create_model(name, obs_space, controls(2), **offline)
+
+
+def cost(name, device="cpu", rounds=9):
+    """Every model gets one batch and one search."""
+    model = wn.accelerate(tiny(name).to(device))
+    batch = model.example_batch(WINDOWS, LENGTH)
     learn, planner = learner(model, model.make_optimizer()), wn.CEM(model, **SEARCH)
     figures = {"parameters": wn.training.numel(model)}
     figures["update_ms"] = milliseconds({"": lambda: learn(batch)}, device, rounds)[""]
@@ -47,6 +53,49 @@ def milliseconds(jobs, device, rounds):
     """The median of each, taking turns, after two turns to warm up."""
     turns = [{name: seconds(job, device) for name, job in jobs.items()} for _ in range(2 + rounds)]
     return {name: 1e3 * statistics.median(turn[name] for turn in turns[2:]) for name in jobs}
+
+
+def paths(device, rounds):
+    """How many times as fast as the plain path each tiny model's update is, and its agent's."""
+    switches = {"plain": lambda x: wn.set_fast(x, False), "default": lambda x: x}
+    switches["accelerated"] = wn.accelerate
+
+    def update(learnt, batch):
+        learn = learner(learnt, learnt.make_optimizer())
+        return lambda: learn(batch)
+
+    learners = {name: tiny(name) for name in wn.list_models()}
+    for name in "dreamer_v3", "transformer", "state_space", "r2dreamer", "dreamer4", "tdmpc2":
+        agent = wn.TDMPC2 if name == "tdmpc2" else wn.Dreamer
+        learners[f"{name} agent"] = agent(tiny(name, has_frames=False))
+    for name, each in learners.items():
+        model, recipe = getattr(each.to(device), "model", each), each.recipe
+        batch = model.example_batch(recipe.batch_size, recipe.length)
+        jobs = {k: update(switch(copy.deepcopy(each)), batch) for k, switch in switches.items()}
+        times = milliseconds(jobs, device, rounds)
+        ratios = (f"{k} {times['plain'] / times[k]:.2f}x" for k in ("default", "accelerated"))
+        print(f"{name:20} plain {times['plain']:6,.0f} ms", *ratios, sep="  ", flush=True)
+
+
+def diamond(device):
+    """The peer is our plain path, since none on PyPI has the authors' network."""
+    heads = {"reward": False, "continuation": False}
+    model = wn.create_model("diamond", Image((64, 64, 3)), Discrete(18), "published", **heads)
+    batch = model.to(device).example_batch(4, model.recipe.length)
+
+    def jobs(own):
+        learn, sample = learner(own, own.make_optimizer()), torch.no_grad()(own.imagine)
+        state, action = own.initial(1), batch["prev_action"][:1, :1]
+        work = {"update": lambda: learn(batch), "sample": lambda: sample(state, action)}
+        return work, family_peers.trainable(own)
+
+    def peer(tuned):
+        own = wn.set_fast(copy.deepcopy(model), False)
+        if tuned:
+            own.denoisers[0].compile()
+        return jobs(own)
+
+    return lambda accelerated: jobs(wn.accelerate(copy.deepcopy(model), accelerated)), peer
 
 
 def tdmpc2(device):
@@ -102,8 +151,11 @@ def context(device, rounds):
         print(f"CEM in {name:12} {each:9,.1f} ms, {each / times['dreamer_v3']:.2f} of the RSSM's")
 
 
+RACES = {"tdmpc2": tdmpc2, "lewm": lewm, "diamond": diamond}
+
+
 def race(name, device, rounds):
-    ours, peer = {"tdmpc2": tdmpc2, "lewm": lewm}[name](device)
+    ours, peer = RACES[name](device)
     contenders = {"default": ours(False), "accelerated": ours(True)}
     contenders |= {"peer": peer(False), "peer, compiled": peer(True)}
     if len({count for _, count in contenders.values()}) > 1:
@@ -120,7 +172,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("job", nargs="?", choices=["zoo", "context", "tdmpc2", "lewm"], default="zoo")
+    add("job", nargs="?", choices=["zoo", "paths", "context", *RACES], default="zoo")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--rounds", type=int, default=9)
     args = parser.parse_args()
@@ -129,11 +181,12 @@ def main():
     print(f"{hardware(args.device)}, torch {torch.__version__}", flush=True)
     if args.job == "context":
         context(args.device, args.rounds)
+    elif args.job == "paths":
+        paths(args.device, args.rounds)
     elif args.job != "zoo":
         race(args.job, args.device, args.rounds)
     for name in wn.list_models() if args.job == "zoo" else ():
-        offline = {"encoder": None} if name == "dino_wm" else {}  # random weights cost the same
-        figures = cost(name, args.device, args.rounds, **offline)
+        figures = cost(name, args.device, args.rounds)
         print(f"{name:16}", *(f"{k} {x:<10,.0f}" for k, x in figures.items()), flush=True)
 
 

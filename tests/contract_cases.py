@@ -318,7 +318,7 @@ CASES = {
     wn.agents.MPC: [
         Case(
             lambda: wn.agents.MPC(wn.create_model("pets", Vector(2), ACTIONS, width=6, layers=1)),
-            lambda agent, *lead: batches(agent.model, *lead),
+            lambda agent, *lead: batches(agent.model, *lead, length=3),
             MODE,
             leads=ONE_AXIS,
             rows=by_row,

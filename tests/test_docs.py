@@ -1,6 +1,8 @@
 """The README and the pages under docs/: their examples run, and their links lead somewhere."""
 
+import json
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +10,16 @@ import pytest
 
 import worldnets as wn
 from tests.replay.demos import write_demos
+from worldnets.run import cli
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = "saving.md", "extending.md", "tutorial.md"
+RUN_ELSEWHERE = "saving.md", "extending.md", "tutorial.md", "robot.md"
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
 @pytest.mark.parametrize(
@@ -37,12 +40,29 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_a_goal_reached(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_ends_with_most_goals_reached(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("".join(blocks(ROOT / "docs" / "tutorial.md")), names)
-    assert "Reached the goal" in capsys.readouterr().out and names["step"] > 3
+    exec("".join(blocks(ROOT / "docs" / "tutorial.md")), names := {})
+    assert names["reached"] >= 5
     assert names["report"].ratio("dynamics") < 0.6
+
+
+@pytest.mark.slow
+def test_the_robot_tutorial_ends_with_the_hand_at_its_goals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "robot.md"
+    for program, *arguments in map(str.split, "".join(blocks(page, "sh")).splitlines()):
+        if program == "python":
+            runpy.run_path(ROOT / arguments[0], run_name="__main__")
+        else:
+            assert not cli.run(arguments)
+    before, after = (
+        json.loads(Path(f"outputs/{run}/report.json").read_text())["obs/observation.hand"]
+        for run in ("before", "loaded")
+    )
+    assert np.mean(after["prediction"]) < np.mean(before["prediction"]) / 10
+    exec("".join(blocks(page)), names := {})
+    assert np.median(names["misses"]) < 0.2  # a tenth of the arm
 
 
 def test_the_readme_opens_with_a_network_from_the_factories(capsys):

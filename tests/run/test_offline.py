@@ -71,7 +71,7 @@ def test_a_frozen_encoders_features_are_shared(tmp_path):
     wn.replay.Precomputing(replay, encode, tmp_path / "kept").sample(200, 2)
     batch = wn.replay.Precomputing(replay, encode, tmp_path / "kept").sample(8, 2)
     assert_close(batch["precomputed"], batch["obs"]["arm"].half())
-    assert sum(calls) == len(replay) + 2  # each reader asks once for the shape
+    assert sum(calls) == len(replay) + 1  # the second reader asks only for the shape
 
 
 def test_fine_tuning_adapts_and_spares_frozen_parts(command, no_pictures):  # noqa: F811

@@ -1,6 +1,6 @@
 """What the families share that predict the next observation itself, from the last few."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -35,7 +35,8 @@ class Recent(NamedTuple):
 
 
 class Direct(Family, abstract=True):
-    """Its features are `RawFeatures`, and then the conditions. A subclass writes `_next`.
+    """Its features are `RawFeatures`, and then the conditions. A subclass writes `_next`,
+    or the whole of `_imagine`.
 
     Before an episode's start, the history repeats its first step.
 
@@ -173,13 +174,17 @@ class Direct(Family, abstract=True):
         error = upcast(guess[..., self.raw.places[key]] - truth[..., self.raw.places[key]])
         return (error / self.change_scale.deviation[self.raw.among_vectors(key)]).abs().mean(-1)
 
-    def _moved(self, vectors: Tensor, change: Tensor) -> Tensor:
-        """`vectors` after a `change` in z-scores. They stay within ten deviations of the data."""
-        moved = vectors + self.change_scale.mean + self.change_scale.deviation * change
+    def _mover(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """Adds a change in z-scores to vectors, which stay within ten deviations of the data."""
+        drift, unit = self.change_scale.mean, self.change_scale.deviation
         reach = 10 * self.scale.deviation
-        low = (self.scale.mean - reach).minimum(vectors)
-        high = (self.scale.mean + reach).maximum(vectors)
-        return moved.clamp(low, high).to(vectors.dtype)
+        low, high = self.scale.mean - reach, self.scale.mean + reach
+
+        def move(vectors: Tensor, change: Tensor) -> Tensor:
+            moved = vectors + drift + unit * change
+            return moved.clamp(low.minimum(vectors), high.maximum(vectors)).to(vectors.dtype)
+
+        return move
 
     def decode(self, features: Tensor) -> Any:
         return self.obs_space.unflatten(self.decode_keys(features, self.raw.places))

@@ -91,7 +91,7 @@ class Controller:
         """
         began, first = time.monotonic(), as_tensor(is_first, "cpu", "is_first").bool()
         space = self.planner.model.obs_space
-        leaves, lead = space.tensors(self._fitted(obs))
+        leaves, lead = space.tensors(self._resized(obs, "obs"))
         obs, first = space.unflatten(leaves if lead else expand(leaves, 0, 1)), first.reshape(-1)
         first = first.expand(lead[:1]) if lead and len(first) == 1 else first
         if len(lead) > 1 or (len(first) != len(self._age) and not first.all()):
@@ -99,7 +99,7 @@ class Controller:
                 f"`is_first` must have one flag for each environment, and all set in the first "
                 f"call; got {first.tolist()} beside observations {lead}."
             )
-        goal = None if goal is None else self._fitted(goal)
+        goal = None if goal is None else self._resized(goal, "goal")
         action = self._act(obs, first, began, {"goal": goal, "weights": weights, **draw})
         return action if lead else map_tensors(lambda x: x[0].cpu().numpy()[()], action)
 
@@ -147,12 +147,12 @@ class Controller:
             )
         return result
 
-    def _fitted(self, obs: object) -> object:
+    def _resized(self, obs: object, name: str) -> object:
         """`obs`, with each frame at the model's size."""
         space = self.planner.model.obs_space
         leaves = space.flatten(obs, partial=True)
         if len(leaves) < len(space.leaves):
-            space.require(space.keys_of(obs), "goal")
+            space.require(space.keys_of(obs), name)
         for key, value in leaves.items():
             if isinstance(spec := space.leaves[key], Image):
                 x = as_tensor(value, label=space.label(key))

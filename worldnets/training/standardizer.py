@@ -1,5 +1,6 @@
 """Standardisation by the statistics of all the data that a model has trained on."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -116,7 +117,15 @@ class Whitener(Standardizer):
             )
         self.correlation.copy_(correlation)
 
+    def fixed(self) -> Callable[[Tensor], Tensor]:
+        """`forward` at the present statistics, which is quicker to call many times."""
+        mean, deviation, whitening = self.mean, self.deviation, self.whitening.T.clone()
+
+        def whiten(x: Tensor) -> Tensor:
+            z = ((x - mean) / deviation).to(x.dtype)
+            return torch.cat((z, (z @ whitening).to(z.dtype)), -1).clamp(-_FARTHEST, _FARTHEST)
+
+        return whiten
+
     def forward(self, x: Tensor) -> Tensor:
-        z = super().forward(x)
-        new = (z @ self.whitening.clone().T).to(z.dtype)
-        return torch.cat((z, new), -1).clamp(-_FARTHEST, _FARTHEST)
+        return self.fixed()(x)

@@ -56,8 +56,8 @@ def test_each_worked_example_trains_and_is_restored(page, name):
 
 
 def test_each_worked_example_takes_at_most_ten_lines():
-    for block in blocks(PAGE)[2:]:
-        assert len(re.findall(r".+", block[block.index("def with_") :])) <= 10
+    examples = [x[x.index("def with_") :] for x in blocks(PAGE) if "def with_" in x]
+    assert [len(re.findall(r".+", x)) <= 10 for x in examples] == [True] * 3
 
 
 def test_a_carry_is_reset_continued_and_kept_for_imagination(page):

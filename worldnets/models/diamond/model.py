@@ -108,7 +108,8 @@ class Diamond(Direct):
         """The next features of all that is no camera."""
         vectors = state.features[:, self.raw.vectors]
         if self.change is not None:
-            vectors = self._moved(vectors, self.change(self._vector_inputs(state, code)))
+            move = self._mover()
+            vectors = move(vectors, self.change(self._vector_inputs(state, code)))
         return torch.cat((vectors, state.features[:, self.raw.width :]), -1)
 
     def _pasts(

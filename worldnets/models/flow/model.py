@@ -95,7 +95,8 @@ class Flow(Direct):
         vectors, held = state.features[:, raw.vectors], state.features[:, raw.width :]
         if self.change is not None:  # its loss would drown the cameras', so it sends them none
             seen = (x.summary.detach() for x in paintings)
-            vectors = self._moved(vectors, self.change(torch.cat((inputs, *seen), -1)))
+            move = self._mover()
+            vectors = move(vectors, self.change(torch.cat((inputs, *seen), -1)))
         features = raw.join([x.frame for x in paintings], torch.cat((vectors, held), -1))
         after = self._push(state, features, code)
         carry = real, *(x.origin for x in paintings)

@@ -1,6 +1,7 @@
 """An ensemble of MLPs, each of which gives a normal distribution of the next change."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from worldnets._base.settings import Settings
+from worldnets._base.states import expand
 from worldnets._base.tensors import noise_like
 from worldnets.core.direct import Direct, Recent
 from worldnets.core.model import Draw, Trajectory
@@ -81,37 +83,44 @@ class PETS(Direct):
         weights = {"obs": 1.0} | ({"reward": 0.3} if config.reward else {})
         self._finish(self.feature_dim, weights | ({"continue": 0.3} if config.continuation else {}))
 
-    def _inputs(self, history: Tensor, code: Tensor) -> Tensor:
-        """The newest of `(*B, K, F)`, the changes that led to it, and the action."""
-        seen = history[..., : self.raw.width]
-        action = code[..., : self.code_dim - self._condition_dim]
-        return torch.cat((seen[..., -1, :], seen.diff(dim=-2).flatten(-2), action), -1)
+    def _inputs(self, seen: Sequence[Tensor], code: Tensor) -> Tensor:
+        """The newest of K observations `(*B, F)`, the changes that led to it, and the action."""
+        changes = (after - before for before, after in pairwise(seen))
+        return torch.cat((seen[-1], *changes, code[..., : self.code_dim - self._condition_dim]), -1)
 
-    def _predict(self, inputs: Tensor, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _predict(self, whitened: Tensor, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's means, log variances and logit of going on, `(members, *B, ...)`."""
-        x = self.input_scale(inputs)
-        x = torch.cat((x, code[..., -self._condition_dim :]), -1) if self._condition_dim else x
-        outputs = upcast(self.ensemble(x))
+        if self._condition_dim:
+            whitened = torch.cat((whitened, code[..., -self._condition_dim :]), -1)
+        outputs = upcast(self.ensemble(whitened))
         return outputs.split([self.normals, self.normals, int(self.config.continuation)], -1)
 
-    def _next(self, state: Recent, code: Tensor, draw: Draw, heads: bool) -> Trajectory:
-        means, spreads, goes_on = self._predict(self._inputs(state.history, code), code)
-        guess, width = means.mean(0), self.raw.width
-        doubt = (means - guess)[..., :width].square().mean((0, -1)) if heads else None
-        if draw.get("sample", True):
-            generator = draw.get("generator")
-            member = noise_like(torch.rand, means[..., :1], generator).argmax(0, keepdim=True)
-            mean, spread = (x.take_along_dim(member, 0)[0] for x in (means, spreads))
-            guess = mean + (_bounded(spread) / 2).exp() * noise_like(torch.randn, mean, generator)
-        features = self._moved(state.features[:, :width], guess[:, :width])
+    def _imagine(self, state: Recent, codes: Tensor, draw: Draw, heads: bool = True) -> Trajectory:
+        """A search spends its time here, so the loop does only what the next step needs."""
+        width, size = self.raw.width, self.config.history
+        whiten, move = self.input_scale.fixed(), self._mover()
+        seen, outputs = list(state.history[..., :width].unbind(1)), []
+        for code in codes.unbind(1):
+            means, spreads, goes_on = self._predict(whiten(self._inputs(seen[-size:], code)), code)
+            guess = _drawn(means, spreads, draw) if draw.get("sample", True) else means.mean(0)
+            seen.append(move(seen[-1], guess[:, :width]))
+            outputs.append((means, guess, goes_on))
+        features = torch.stack(seen[size:], 1)
         if self._condition_dim:
-            features = torch.cat((features, state.features[:, width:]), -1)
+            conditions = expand(state.features[:, width:], 1, codes.shape[1])
+            features = torch.cat((features, conditions), -1)
+        history = torch.cat((state.history, features), 1)[:, -size:]
+        last = Recent(history, torch.cat((state.codes, codes.to(history.dtype)), 1)[:, -size:])
+        if not heads:
+            return Trajectory(features, last)
+        means, guess, goes_on = (torch.stack(x, -2) for x in zip(*outputs, strict=True))
+        doubt = (means - means.mean(0))[..., :width].square().mean((0, -1))
         reward = alive = None
-        if heads and self.config.reward:
-            reward = (self.reward_scale.mean + self.reward_scale.deviation * guess[:, width:])[:, 0]
-        if heads and self.config.continuation:
+        if self.config.reward:
+            reward = self.reward_scale.mean + self.reward_scale.deviation * guess[..., width]
+        if self.config.continuation:
             alive = goes_on[..., 0].sigmoid().mean(0)
-        return Trajectory(features, self._push(state, features, code), reward, alive, doubt=doubt)
+        return Trajectory(features, last, reward, alive, doubt=doubt)
 
     def _losses(self, steps: Steps, batch: Batch, state: Recent | None, draw: Draw) -> Losses:
         """`(N, T - 1)`, one step ahead. A step whose history lies before the window has none."""
@@ -126,7 +135,7 @@ class PETS(Direct):
         history = features[torch.arange(len(past), device=now.device)[:, None, None], past]
         is_whole = (now >= size - 1) | (steps.first[:, :-1].cumsum(1) > 0)
         is_step = ~steps.first[:, 1:] & is_whole
-        inputs = self._inputs(history, steps.codes[:, 1:])
+        inputs = self._inputs(history[..., : self.raw.width].unbind(-2), steps.codes[:, 1:])
         if learns(self.ensemble):
             if features.shape[1] <= size:
                 raise ValueError(
@@ -138,7 +147,7 @@ class PETS(Direct):
             if self.config.reward:
                 self.reward_scale.update(batch["reward"][:, 1:, None], is_step)
 
-        means, spreads, goes_on = self._predict(inputs, steps.codes[:, 1:])
+        means, spreads, goes_on = self._predict(self.input_scale(inputs), steps.codes[:, 1:])
         width, seen = self.raw.width, features[..., : self.raw.width]
         errors = _nll(means[..., :width], spreads[..., :width], self.change_scale(seen.diff(dim=1)))
         losses = {"obs": errors.where(follows & is_whole, 0)}
@@ -154,7 +163,8 @@ class PETS(Direct):
             losses["continue"] = F.softplus(logits).mean(0).where(is_step, 0)
         details = {}
         if hasattr(self, "objectives"):
-            guess = self._moved(seen[:, :-1], means[..., :width].mean(0))
+            move = self._mover()
+            guess = move(seen[:, :-1], means[..., :width].mean(0))
             details["learnt"] = torch.cat(
                 (torch.cat((seen[:, :1], guess), 1), features[..., width:]), -1
             )
@@ -186,6 +196,14 @@ class PETS(Direct):
 def suits(specs: Sequence[Spec]) -> bool:
     """Whether these are vectors, and few enough."""
     return all(isinstance(x, Vector) for x in specs) and sum(map(flat_width, specs)) <= _WIDEST
+
+
+def _drawn(means: Tensor, spreads: Tensor, draw: Draw) -> Tensor:
+    """From a random member's normal: `(members, N, F)` to `(N, F)`."""
+    generator = draw.get("generator")
+    member = noise_like(torch.rand, means[..., :1], generator).argmax(0, keepdim=True)
+    mean, spread = (x.take_along_dim(member, 0)[0] for x in (means, spreads))
+    return mean + (_bounded(spread) / 2).exp() * noise_like(torch.randn, mean, generator)
 
 
 def _bounded(log_variance: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class TDMPC2Model(Family, Binned):
         )
         self.reward = head(joint, config.width, config.bins) if config.reward else None
         self.sigreg = None if config.reward or config.states else SIGReg()
-        self.states = None
+        self.states: MultiDecoder | None = None
         if config.states:
             self.states = MultiDecoder.from_space(
                 self.predicted, config.latent_dim, units=config.width, layers=1
@@ -89,6 +89,10 @@ class TDMPC2Model(Family, Binned):
         by_length = min(max(1 - 5 / config.episode_length, 0.95), 0.995)
         self.discount = by_length if config.discount is None else config.discount
         self._initialize()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A release's pickle predicts no states."""
+        super().__setstate__(state if "states" in state["_modules"] else {"states": None} | state)
 
     @classmethod
     def create(
