@@ -87,7 +87,8 @@ def test_torques_and_choices_are_found(kind):
             action["gear"] != 2
         )
 
-    action, _ = kind(model, horizon=2, candidates=100, iterations=6, cost=cost)(model.initial(3))
+    planner = kind(model, horizon=2, candidates=100, elites=16, iterations=6, cost=cost)
+    action, _ = planner(model.initial(3))
     assert action["gear"].tolist() == [2] * 3
     assert_close(action["torque"], torch.tensor([[1.5, -0.5]] * 3), atol=0.25, rtol=0)
 

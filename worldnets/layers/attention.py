@@ -244,7 +244,8 @@ class Attention(Composite):
         length, shared = query.shape[1], self.heads // self.kv_heads
         if not self.plain:
             places = torch.arange(keys.shape[1], device=keys.device) if places is None else places
-            query, keys = rotated(query, places[-length:]), rotated(keys, places)
+            cos, sin = _turns(places, keys)
+            query, keys = _turned(query, cos[-length:], sin[-length:]), _turned(keys, cos, sin)
         # Heads that share their keys become further rows, so that no key is copied.
         query = rearrange(query, "n t (g s) d -> n g (s t) d", s=shared)
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
@@ -279,8 +280,17 @@ def _is_finite(x: Tensor) -> Tensor:
 
 def rotated(x: Tensor, places: Tensor) -> Tensor:
     """Rotary positions (Su et al. 2021) for `(*B, T, heads, D)`, at `places` `(T)`."""
-    half, wide = x.shape[-1] // 2, at_least_float32(x.dtype)
-    rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=wide) / half)
+    return _turned(x, *_turns(places, x))
+
+
+def _turns(places: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and the signed sines, `(T, 1, D)`."""
+    half, wide = like.shape[-1] // 2, at_least_float32(like.dtype)
+    rates = 10_000 ** -(torch.arange(half, device=like.device, dtype=wide) / half)
     angles = places[:, None, None] * rates
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return torch.addcmul(x * cos.tile(2), x.roll(half, -1), torch.cat((-sin, sin), -1))
+    cos, sin = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

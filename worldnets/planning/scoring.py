@@ -13,7 +13,9 @@ from worldnets.core.model import Draw, Model
 from worldnets.functional import upcast
 from worldnets.spaces.values import common_lead
 
-_PATIENCE = 3  # a step counts as this power of its number, so that a detour can pay
+# Where actions are positions, a step counts as this power of its number, so that a detour can pay.
+# Other actions can jump, and would put off arriving.
+_PATIENCE = 3
 
 Goal = list[tuple[float, Any]]  # encoded parts, each with its weight
 
@@ -86,8 +88,10 @@ class Scorer:
         elif goal is not None and self.published:
             return _ranked(-self._distance(ahead.features[..., -1:, :], goal)[..., 0])
         elif goal is not None:
-            steps = torch.arange(1, ahead.features.shape[-2] + 1, device=ahead.features.device)
-            rewards = -self._distance(ahead.features, goal) * (steps / len(steps)) ** _PATIENCE
+            rewards = -self._distance(ahead.features, goal)
+            if model.data is not None and model.data.is_smooth:
+                steps = torch.arange(1, rewards.shape[-1] + 1, device=rewards.device)
+                rewards = rewards * (steps / len(steps)) ** _PATIENCE
         elif ahead.reward is None:
             raise ValueError("The model predicts no rewards, so plan with a `goal` or a `cost`.")
         else:

@@ -114,6 +114,17 @@ def test_without_its_observation_a_steps_heads_learn_from_what_imagination_gives
     assert not any(out.losses[name][:, 2].any() for name in ("dynamics", "representation", "obs"))
 
 
+@pytest.mark.parametrize("latent_goals", [True, False])
+def test_a_search_to_a_picture_decodes_only_without_latent_goals(latent_goals):
+    model = wn.create_model(
+        "dreamer_v3", Image((16, 16, 3)), Discrete(2), latent_goals=latent_goals
+    )
+    planner, calls = wn.CEM(model, horizon=2, candidates=4, elites=2, iterations=1), []
+    model.decoder.cnn_decoder.register_forward_hook(lambda *_: calls.append(1))
+    planner(model.initial(), goal=model.obs_space.example())
+    assert bool(calls) != latent_goals
+
+
 def test_without_a_decoder_a_goal_costs_as_much_as_it_would_surprise():
     model, goal = build("r2dreamer", obs=Vector(2)), torch.randn(2)
     state = model(random_batch(model, 3, 2)).last

@@ -146,7 +146,8 @@ class Diamond(Direct):
             self._note_vectors(truth, follows)
         context = max(length - self.config.targets, 1)
         now = self._last(at_time(steps, slice(context)), truth[:, :context], state)
-        errors, guesses = {key: list[Tensor]() for key in self.raw.places}, []
+        errors: dict[str, list[Tensor]] = {key: [] for key in self.raw.places}
+        guesses = []
         for t in range(context, length):
             code, first, real, frames = steps.codes[:, t], steps.first[:, t], truth[:, t], []
             for denoiser, key, past in self._pasts(now, code):

@@ -72,7 +72,14 @@ class WorldModel(Family, FastModule, Upgrading):
     """
 
     _config_class = Config
-    _training_settings = "free_nats", "free_nats_over", "init", "tiny", "clip_unbounded"
+    _training_settings = (
+        "free_nats",
+        "free_nats_over",
+        "init",
+        "tiny",
+        "clip_unbounded",
+        "latent_goals",
+    )
     _unused_in_acting = "decoder", "reward", "continuation", "objectives"
 
     # As with torch's own optional parts, a part that was left out is None.
@@ -208,8 +215,15 @@ class WorldModel(Family, FastModule, Upgrading):
         return Trajectory(features, out.last, alive=alive, states=states)
 
     def _encode_goal(self, goal: Checked) -> dict[str, Tensor] | Tensor:
-        """The goal's keys, for the decoder to score. Without one, its embedding."""
-        if self.decoder is None:
+        """The goal's keys, for the decoder to score, or else its embedding."""
+        specs = self.predicted.leaves
+        spares_frames = (
+            self.config.latent_goals
+            and hasattr(self.dynamics, "latent")
+            and goal.leaves.keys() == specs.keys()
+            and any(isinstance(spec, Image) for spec in specs.values())
+        )
+        if self.decoder is None or spares_frames:
             self._require_whole(goal)
             return self._embed(goal)
         if not goal.leaves.keys() & self._decoded:
@@ -217,7 +231,7 @@ class WorldModel(Family, FastModule, Upgrading):
         return {key: x for key, x in goal.leaves.items() if key in self._decoded}
 
     def goal_cost(self, features: Tensor, goal: dict[str, Tensor] | Tensor) -> Tensor:
-        """The decoder's distance from the goal. Without one, how much the goal would surprise."""
+        """The decoder's distance from a goal's keys, or how much its embedding would surprise."""
         lead, specs, dynamics = features.shape[:-1], self.obs_space.leaves, self.dynamics
         if isinstance(goal, Tensor):
             latent = required(dynamics, "dynamics", "latent")
@@ -261,6 +275,15 @@ class WorldModel(Family, FastModule, Upgrading):
         def __call__(
             self, batch: Batch, *, state: State | None = None, **draw: Unpack[Draw]
         ) -> _Output: ...
+
+        def step(
+            self,
+            obs: object,
+            prev_action: object,
+            is_first: object,
+            state: State | None = None,
+            **draw: Unpack[Draw],
+        ) -> State: ...
 
     @property
     def rssm(self) -> Dynamics:

@@ -65,7 +65,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "tokenizer_soft_cap": None,
     }
     | {"width": 64, "heads": 4, "time_every": 2, "window": 4, "soft_cap": None, "registers": 0}
-    | {"units": 64, "bins": 63, "tiny": True},
+    | {"steps": 1, "units": 64, "bins": 63, "tiny": True},
     "10m": {},
     # The paper's parameter counts, tokens and context. It gives no widths, so those are ours.
     "2b": {"latents": 256, "latent_dim": 32, "window": 192, "max_steps": 64, "units": 1024}

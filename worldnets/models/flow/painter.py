@@ -46,7 +46,7 @@ class Painter(Composite):
         last = frames[:, -1]
         spots = self.keypoints(torch.cat((inputs, 0.2 * condition.detach()), -1), last)
         motion = 4 * frames.diff(dim=1).flatten(1, 2), 2 * (real - last)
-        x = torch.cat((last, *motion, spots, pixel_grid(last).expand(len(last), -1, -1, -1)), 1)
+        x = torch.cat((last, *motion, spots, pixel_grid(last).expand(last.shape[0], -1, -1, -1)), 1)
         x = self.norm(self.net(x, condition))
 
         outputs = pixels(self.out(x), 2, last)

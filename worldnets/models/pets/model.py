@@ -132,7 +132,7 @@ class PETS(Direct):
         past = torch.maximum(
             now[:, None] + torch.arange(1 - size, 1, device=now.device), start[..., None]
         )
-        history = features[torch.arange(len(past), device=now.device)[:, None, None], past]
+        history = features[torch.arange(past.shape[0], device=now.device)[:, None, None], past]
         is_whole = (now >= size - 1) | (steps.first[:, :-1].cumsum(1) > 0)
         is_step = ~steps.first[:, 1:] & is_whole
         inputs = self._inputs(history[..., : self.raw.width].unbind(-2), steps.codes[:, 1:])

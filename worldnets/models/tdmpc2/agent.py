@@ -92,7 +92,8 @@ class TDMPC2(Agent):
         The policy's loss trains only the policy, and the others all the rest. `sample=False` takes
         the policy's mode, and the first two Q heads for the random pair.
         """
-        model, draw = self.model, Draw(sample=sample, generator=generator)
+        model = self.model
+        draw: Draw = {"sample": sample, "generator": generator}
         seen = model(batch, **draw)
         encoded = torch.as_tensor(seen.features)
         reward = as_tensor(batch["reward"], encoded.device)

@@ -239,7 +239,7 @@ class TDMPC2Model(Family, Binned):
 
     @property
     def _scalars(self) -> list[str]:
-        return super()._scalars + ["is_terminal"] * (self.termination is not None)
+        return ["reward"] * self.config.reward + ["is_terminal"] * (self.termination is not None)
 
     def _encode_goal(self, goal: Checked) -> dict[str, Tensor] | Tensor:
         if self.states is not None and self.data and goal.leaves.keys() <= {*self.data.moving_keys}:

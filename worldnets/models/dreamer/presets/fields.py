@@ -153,6 +153,8 @@ class Fields(Settings):
     """The weight of the reward loss."""
     continue_weight: float = 1.0
     """The weight of the continuation loss."""
+    latent_goals: bool = False
+    """Measure a whole goal with a camera in the latent, so that a search decodes no frames."""
     tiny: bool = False
     """Train by the recipe for a laptop's CPU, not by the published one."""
 

@@ -38,7 +38,7 @@ def _changed(config: Config, size: str, changes: dict[str, Any]) -> Config:
     if size.lower() == "tiny":
         config = dataclasses.replace(config, **_TINY | _TINY_CORES.get(config.core, {}))
         if config.norm == "rms":  # the Nature model, and those built on it
-            config = dataclasses.replace(config, reward_output="symlog_two_hot")
+            config = dataclasses.replace(config, reward_output="symlog_two_hot", latent_goals=True)
             if not changes.keys() & {"classes", "unimix"}:  # classes learn far more slowly
                 config = dataclasses.replace(config, latent="gaussian", stoch=16)
     config = dataclasses.replace(config, **changes)
