@@ -118,6 +118,7 @@ def edited(preset, edit, place):
     return model
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(PRESETS), st.sampled_from(list(EDITS)), st.integers(0, 999))
 def test_any_edit_of_any_weight(preset, edit, place):

@@ -312,6 +312,7 @@ def exported(module):
     return torch.export.export(module, acting_inputs(3), dynamic_shapes=({0: batch}, {0: batch}))
 
 
+@pytest.mark.slow
 def test_the_policy_exports_with_a_dynamic_batch():
     module = Acting()
     program = exported(module).module()

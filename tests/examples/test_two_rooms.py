@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from worldnets.run import cli
 from worldnets.run.two_rooms import TwoRooms
@@ -19,6 +20,7 @@ def test_the_wall_stops_the_dot_and_the_door_does_not():
         assert frame[row, int(info["position"][0])].tolist() == [220, 30, 30]
 
 
+@pytest.mark.slow
 def test_recorded_play_is_fitted_and_planned_in(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     example, data, run = importlib.import_module("two_rooms"), tmp_path / "a.npz", tmp_path / "run"

@@ -275,6 +275,7 @@ def test_a_cut_file_is_named(tmp_path_factory, share):
         load(path)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_loads_as_a_different_model(path):
     """Half of the 1,000 are in the description and the table of tensors; half, in weights."""
     save(model := tiny.build(), path)

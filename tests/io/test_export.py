@@ -49,7 +49,8 @@ def named(space, name, value):
     return {f"{name}/{key}": x.numpy() for key, x in space.flatten(value).items()}
 
 
-@pytest.mark.parametrize("name", ["Pendulum-v1", pytest.param("CartPole-v1", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
 def test_onnxruntime_follows_the_eager_step_in_an_environment(tmp_path, name):
     env = gym.make(name, max_episode_steps=40)
     config = wn.presets.dreamer_v3("1m", encoder_layers=1)

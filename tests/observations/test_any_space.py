@@ -40,6 +40,7 @@ def bright(space, *lead):
     return np.full((*lead, *space.shape), 0.9 * space.high).astype(space.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", DREAMERS)
 def test_a_robots_whole_space_trains(preset):
     images = {

@@ -97,6 +97,7 @@ def test_an_interrupted_fit_ends_where_a_whole_one_does(
     assert_close(wn.load("run").state_dict(), wn.load("whole").state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_demo_plays_at_random_and_may_run_again(command, no_pictures):
     for _ in range(2):
         assert (

@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
 
-pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +76,6 @@ def test_a_process_group_keeps_to_its_own_ranks(ranks):
     assert [rank["subgroups"] for rank in ranks] == pytest.approx([0.5, -0.5])
 
 
-@pytest.mark.slow
 def test_the_example_learns_under_torchrun():
     pytest.importorskip("gymnasium")
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,6 +1,7 @@
 """Curves over time: the values of a key that is no image, and errors against the horizon."""
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -32,17 +33,18 @@ class _Page:
         self.figure = Figure(figsize=(11, 2 + row_inches * rows), dpi=100)
         self.canvas, self.inch = FigureCanvasAgg(self.figure), 1 / self.figure.get_figheight()
         self.axes = self.figure.subplots(rows, columns, squeeze=False)
-        self.figure.subplots_adjust(0.08, 0.6 * self.inch, 0.98, 1 - 1.5 * self.inch, 0.25, 0.4)
-        for drop, words, size, colour in (0.4, title, 17, INK), (0.68, caption, 10.5, FAINT):
+        self.figure.subplots_adjust(0.08, 0.6 * self.inch, 0.98, 1 - 1.5 * self.inch, 0.33, 0.4)
+        title, caption = printable(title), textwrap.fill(printable(caption), 135)
+        for drop, words, size, colour in (0.2, title, 17, INK), (0.53, caption, 10.5, FAINT):
             y = 1 - drop * self.inch
-            self.figure.text(0.022, y, printable(words), size=size, color=colour, parse_math=False)
+            self.figure.text(0.022, y, words, size=size, color=colour, va="top", parse_math=False)
         for axes in self.axes.flat:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             axes.spines[["top", "right"]].set_visible(False)
 
     def draw(self, labels: Iterable[str]) -> np.ndarray:
         """The pixels, with a legend for the lines of the first axes."""
-        place, lines = (0.075, 1 - 1.15 * self.inch), self.axes[0, 0].lines
+        place, lines = (0.075, 1 - 1.27 * self.inch), self.axes[0, 0].lines
         legend = self.figure.legend(lines, list(labels), loc=place, ncols=5, frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
@@ -63,12 +65,15 @@ def _curves(scene: Scene) -> tuple[_Page, int]:
     series = [x.reshape(*x.shape[:2], -1) for x in (*scene.seen.values(), *scene.dreamt.values())]
     windows, length, width = series[0].shape
     rows, steps = min(width, _MOST_ELEMENTS), np.arange(1, length + 1)
-    shown = f" The first {rows} of {width} elements." if rows < width else ""
+    travel = series[0].float().diff(dim=1).abs().sum((0, 1))
+    elements = sorted(travel.argsort(descending=True, stable=True)[:rows].tolist())
+    shown = f" The {rows} of {width} elements that move most." if rows < width else ""
     caption = (
         scene.caption + " Shaded: the model gets only the actions." * bool(scene.dreamt) + shown
     )
     page = _Page(rows, windows, 1.5, scene.title, caption)
-    for (element, window), axes in np.ndenumerate(page.axes):
+    for (row, window), axes in np.ndenumerate(page.axes):
+        element = elements[row]
         dream_styles = ((colour, "-", 1.8) for colour in itertools.cycle((ORANGE, _PURPLE, _GREEN)))
         for i, values in enumerate(series):
             dreamt = i >= len(scene.seen)
@@ -77,7 +82,7 @@ def _curves(scene: Scene) -> tuple[_Page, int]:
             _plot(axes, steps[first:], values[window, first:, element], style)
         axes.axvspan(scene.context + 0.5, length + 0.5, color="#fff3e8", zorder=0)
         axes.set_xlim(0.5, length + 0.5)
-        axes.set(xlabel="step" * (element == rows - 1), ylabel=f"element {element}" * (not window))
+        axes.set(xlabel="step" * (row == rows - 1), ylabel=f"element {element}" * (not window))
     return page, length
 
 

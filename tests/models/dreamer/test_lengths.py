@@ -52,7 +52,7 @@ def one_step_error(model, data, context):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.lengthy) for x in (1, 2))])
 @pytest.mark.parametrize("length", [8, 16])
 @pytest.mark.parametrize("preset", CORES)
 def test_the_error_stays_level_far_past_the_trained_length(preset, length, seed):
@@ -110,7 +110,7 @@ def test_only_training_counts_and_the_count_is_saved(tmp_path):
     assert steps_read(model, 30) == steps_read(wn.load(tmp_path / "model"), 30) == 3
 
 
-@pytest.mark.parametrize(("core", "fading"), [("state_space", 1), ("min_gru", 3)])
+@pytest.mark.parametrize(("core", "fading"), [("state_space", 1.4), ("min_gru", 3)])
 @torch.no_grad()
 def test_a_linear_recurrence_fades_over_the_trained_length(core, fading):
     def echo(steps=10):

@@ -85,6 +85,7 @@ def test_any_space_is_acted_in_and_the_agent_is_one_file(options, tmp_path):
     assert (grip >= 1).all() and (grip <= torch.tensor([2, 3])).all()
 
 
+@pytest.mark.slow
 def test_it_learns_a_bandit_with_mixed_actions():
     actions = {"arm": Discrete(3), "force": Vector(1, low=0, high=4)}
     model = wn.create_model("tdmpc2", Vector(1), actions, width=32, latent_dim=8, discount=0.0)

@@ -22,7 +22,7 @@ from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
 from worldnets.models.dreamer.dynamics.rssm import Whole, like
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
 
-_FADING = 1.0  # more forgets a cue within a window, and less drifts in a long episode
+_FADING = 1.4  # more forgets a cue within a window, and less drifts in a long episode
 _LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
 
