@@ -319,6 +319,20 @@ def test_an_actor_that_learns_through_the_dynamics_gets_the_returns_gradient():
         )
 
 
+def test_centred_advantages_have_no_mean():
+    class Watched(wn.Dreamer):
+        def actor_loss(self, dream, advantage):
+            return advantage
+
+    spaces = wn.spaces.Vector(2), wn.spaces.Vector(1, low=-1, high=1)
+    model = wn.create_model("dreamer_v3", *spaces)
+    agent, batch = scramble(Watched(model, horizon=3), 0.1).eval(), random_batch(model, 4, 4)
+    centred = agent(batch, sample=False).losses["policy"]
+    agent.centred = False
+    plain = agent(batch, sample=False).losses["policy"]
+    assert centred.mean().abs() < 1e-3 * plain.mean().abs()
+
+
 def test_the_model_and_the_agent_have_their_own_rates_and_schedules():
     from worldnets.run.loops import set_rate
 

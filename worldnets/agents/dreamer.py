@@ -54,6 +54,8 @@ class Dreamer(Agent):
         entropy_weight: Of the policy's entropy in the actor's gain. By default the recipe's.
         backprop: The actor learns from the returns' gradient through the dynamics, as in Dreamer V1
             and V2, not by REINFORCE. By default as the recipe says, for continuous actions.
+        centred: Subtract the batch's mean from the advantages. While the critic lags, that mean is
+            noise which can saturate the policy. By default likewise.
         replay_value_weight: Of the critic's loss on replayed rewards.
         mask: The observation key that marks the allowed choices, or such keys by action key. In
             imagination the decoder predicts them.
@@ -72,9 +74,9 @@ class Dreamer(Agent):
     """
 
     _saved_parts = "model", "actor", "critic"
-    _training_settings = "lam", "pool", "backprop"
-    _editable = "horizon", "lam", "entropy_weight", "backprop", "replay_value_weight"
-    backprop, _shapes_features = False, True
+    _training_settings = "lam", "pool", "backprop", "centred"
+    _editable = "horizon", "lam", "entropy_weight", "backprop", "centred", "replay_value_weight"
+    backprop, centred, _shapes_features = False, False, True
 
     def __init__(
         self,
@@ -86,6 +88,7 @@ class Dreamer(Agent):
         lam: float = 0.95,
         entropy_weight: float | None = None,
         backprop: bool | None = None,
+        centred: bool | None = None,
         replay_value_weight: float = 0.3,
         mask: str | Mapping[str, str] | None = None,
         pool: object = None,
@@ -110,6 +113,7 @@ class Dreamer(Agent):
         )
         if self.backprop and any(choices):
             raise ValueError("No gradient leads through a discrete action; pass backprop=False.")
+        self.centred = recipe.centred and not any(choices) if centred is None else centred
         self.replay_value_weight = replay_value_weight
         self._shapes_features = recipe.shapes_features
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
@@ -146,6 +150,7 @@ class Dreamer(Agent):
                 pool = is_distributed() if self.pool is None else self.pool
                 self.return_norm.update(returns, pool=pool)
             advantage = (returns - value[..., :-1]) / self.return_norm.scale
+            baseline = (weight * advantage).sum() / weight.sum().clamp(min=1) if self.centred else 0
         if self.backprop and torch.is_grad_enabled():
             with frozen(self.critic):
                 reached = self.returns(
@@ -156,7 +161,7 @@ class Dreamer(Agent):
         replayed = starts.features if seen.features is None else seen.features
         replayed = replayed if self._shapes_features else replayed.detach()
         losses = {
-            "policy": (weight * self.actor_loss(dream, advantage)).mean(-1),
+            "policy": (weight * self.actor_loss(dream, advantage - baseline)).mean(-1),
             "value": (weight * value_loss).mean(-1),
             "replay_value": self._replay_value_loss(batch, replayed, returns[..., 0], slow[..., 0]),
         }
@@ -303,7 +308,9 @@ class Dreamer(Agent):
 
     @classmethod
     def upgraded(cls, description: Description) -> Description:
-        return description | {"config": {"backprop": False} | description["config"]}
+        return description | {
+            "config": {"backprop": False, "centred": False} | description["config"]
+        }
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, 2),)

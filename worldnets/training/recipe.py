@@ -86,6 +86,8 @@ class AgentRecipe(Recipe):
     """Whether the critic's loss on replayed steps trains the model too."""
     backprop: bool = False
     """Whether an actor of continuous actions learns through the dynamics, not by REINFORCE."""
+    centred: bool = False
+    """Whether an actor of continuous actions learns from advantages less their batch's mean."""
 
     def make_optimizer(self, module: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         """For an agent. The groups of its `model` have the entry "is_model", if they are apart."""

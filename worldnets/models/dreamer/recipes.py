@@ -22,6 +22,7 @@ _TINY_AGENT = AgentRecipe(
     model_optimizer="muon",
     model_lr=1.5e-3,
     choice_entropy_weight=0.01,
+    centred=True,
 )
 
 

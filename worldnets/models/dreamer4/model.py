@@ -227,6 +227,7 @@ class Dreamer4(Family):
             optimizer="laprop",
             lr=2e-3,
             warmup=50,
+            centred=True,
             batch_size=16,
             length=6,
             choice_entropy_weight=0.01,

@@ -168,7 +168,7 @@ class Flow(Direct):
     def recipe(self) -> Recipe:
         if self.config.tiny:
             return Recipe(
-                optimizer="muon", lr=8e-4, warmup=20, batch_size=8, length=6, updates=4000
+                optimizer="muon", lr=8e-4, warmup=20, batch_size=4, length=10, updates=2200
             )
         return Recipe(
             optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000
