@@ -66,3 +66,13 @@ def test_a_step_that_is_not_finite_changes_nothing(spoilt):
     with pytest.warns(RuntimeWarning, match="skipped a step"):
         optimizer.step()
     assert_close((weights, optimizer.state_dict()["state"]), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-35, 5e-20, 1e-23, 1e18])
+def test_a_gradient_of_any_scale_gives_a_bounded_step(scale):
+    torch.set_flush_denormal(True)  # as the command does
+    try:
+        step = orthogonalize(scale * torch.rand(1, 64, 96))
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.linalg.matrix_norm(step, 2) < 1.25

@@ -18,7 +18,9 @@ def orthogonalize(x: Tensor) -> Tensor:
     """`(G, M, N)` with the same singular vectors, and singular values near 1."""
     if x.shape[1] > x.shape[2]:
         return orthogonalize(x.mT).mT
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    # The squares of a vanishing gradient underflow, and too small a norm makes the rounds diverge.
+    x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1)
     # Each round multiplies x by a polynomial of x x^T, so only (M, M) matrices need to take part.
     (a, b, c), gram, total = _QUINTIC, x @ x.mT, torch.empty(0)
     for rounds_left in reversed(range(5)):
