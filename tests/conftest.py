@@ -26,3 +26,8 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_rssms_have_twins(monkeypatch):
+    monkeypatch.setattr("worldnets.models.dreamer.fast.dynamics.LEAST_WEIGHTS", 0)

@@ -153,3 +153,12 @@ def test_a_step_that_cannot_compile_warns_once_and_spares_other_models(monkeypat
             "compiled",
         ]
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("size, path", [("tiny", "plain"), ("12m", "default")])
+def test_only_a_large_rssm_is_traced_by_default(size, path, monkeypatch):
+    monkeypatch.undo()
+    model = wn.create_model("dreamer_v3", wn.spaces.Vector(2), wn.spaces.Discrete(2), size)
+    with gate.watching() as choices:
+        model(model.example_batch(1, 4))
+    assert [x.path for x in choices if x.job == "filtering"] == [path]

@@ -18,6 +18,8 @@ from worldnets.models.dreamer.dynamics.state import RSSMState
 from worldnets.models.dreamer.fast import loop, tape
 from worldnets.models.dreamer.fast.program import Policy, Program, Step, assemble
 
+LEAST_WEIGHTS = 2**20  # below which only native kernels repay tracing the step on a CPU
+
 _compiled_step = Compiled(Step.run)
 
 
@@ -29,6 +31,9 @@ def _engine(rssm: RSSM, state: Whole, steps: int) -> Engine:
     engine = gate.choose_engine(rssm, state.deter, private.tensors(rssm), len(state.deter))
     if steps < (2 if engine.path != "default" or torch.is_grad_enabled() else 4):
         raise Unfit("so few steps do not repay preparing the weights")
+    is_small = sum(x.numel() for x in private.tensors(rssm)) < LEAST_WEIGHTS
+    if is_small and engine.path == "default" and state.deter.is_cpu:
+        raise Unfit("without wn.accelerate, torch's loop is as fast on so small a model")
     if engine.path == "compiled":
         require_compilable(rssm)
     return engine
