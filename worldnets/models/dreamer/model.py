@@ -339,6 +339,8 @@ class WorldModel(Family, FastModule, Upgrading):
 
     def adopt(self, description: Description) -> None:
         super().adopt(description)
+        latent_goals = description["config"].get("latent_goals", False)
+        self.config = dataclasses.replace(self.config, latent_goals=latent_goals)
         if (clips := description["config"]["clip_unbounded"]) != self.config.clip_unbounded:
             self.config = dataclasses.replace(self.config, clip_unbounded=clips)
             if isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":

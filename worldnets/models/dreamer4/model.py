@@ -52,6 +52,7 @@ class Dreamer4(Family):
     _training_settings = (
         "max_masked",
         "context_noise",
+        "steps",
         "shortcut_share",
         "tokenizer_frames",
         "tiny",
@@ -257,6 +258,8 @@ class Dreamer4(Family):
     def adopt(self, description: Description) -> None:
         super().adopt(description)
         self.dynamics.adopt(description)
+        steps = description["config"].get("steps", Config.steps)
+        self.config = dataclasses.replace(self.config, steps=steps)
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:
