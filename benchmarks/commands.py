@@ -8,7 +8,7 @@ import tempfile
 from worldnets.run import cli
 
 COMMANDS = [
-    "fit two-rooms --frames 400 --updates 6 --resize 32",
+    "fit two-rooms --frames 400 --updates 6",
     "train CartPole-v1 --steps 200 --episodes 2",
 ]
 

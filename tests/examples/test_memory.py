@@ -27,5 +27,5 @@ def test_barely_trained_models_fill_the_table_at_chance(memory, capsys):
 @pytest.mark.slow
 @pytest.mark.lengthy
 def test_each_kind_of_dynamics_learns_a_short_delay(memory):
-    results = memory.main(["--delays", "8", "--updates", "200"])
+    results = memory.main(["--delays", "8"])
     assert all(share > 0.8 and error < 0.5 for share, error in results.values())

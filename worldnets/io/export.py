@@ -124,6 +124,7 @@ def export_step(
         *_names(model.obs_space, "obs"),
         *_names(model.action_space, "prev_action"),
         "is_first",
+        *_state_names(model.initial(1)),
     ]
     outputs = _names(model.action_space, "action") if actor else []
     outputs += [f"next_{name}" for name in _state_names(model.initial(1))]
@@ -137,7 +138,7 @@ def export_rollout(
 
     The graph maps `(actions, goal, *state)` to a dict of "features", "cost", and any "reward" and
     "alive", each `(batch, horizon, ...)`. The state is `export_step`'s, with a row for each plan.
-    In ONNX the other inputs are called "actions/<key>" and "goal/<key>".
+    In ONNX the inputs are called "actions/<key>", "goal/<key>" and "state/<field>".
 
     Args:
         path: As for `export_step`.
@@ -151,6 +152,7 @@ def export_rollout(
     target = space.unflatten({key: blank[key] for key in keys}) if keys else {}
     inputs = model.action_space.example(_ROWS, as_size(horizon, "horizon"), device=device), target
     names = [f"goal/{key}".removesuffix("/") for key, _ in listed_leaves(space) if key in keys]
+    names += [f"state/{name}" for name in _state_names(model.initial(1))]
     graph = _Rollout(model)
     with torch.no_grad():
         outputs = list(graph.eval()(*inputs, *pytree.tree_leaves(model.initial(_ROWS))))
@@ -182,7 +184,6 @@ def _export(
         if Path(path).suffix == ".pt2":
             torch.export.save(program, file)
             return program
-        names = [*names, *_state_names(model.initial(1))]
         converted = torch.onnx.export(
             program, input_names=names, output_names=outputs, dynamo=True, verbose=False
         )
