@@ -40,7 +40,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_most_goals_reached(tmp_path, monkeypatch):
+def test_the_tutorial_ends_with_half_its_goals_reached(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(blocks(ROOT / "docs" / "tutorial.md")), names := {})
     assert names["reached"] >= 3

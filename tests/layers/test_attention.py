@@ -81,7 +81,7 @@ def test_a_token_that_sees_nothing_gets_zeros(soft_cap):
 
 
 def test_without_norms_and_positions_it_is_torchs_multi_head_attention(monkeypatch):
-    monkeypatch.setattr("worldnets.layers.attention._turned", lambda x, *first: x)
+    monkeypatch.setattr("worldnets.layers.attention._turned", lambda x, cos, sin: x)
     ours, theirs = wn.Attention(12, 3, window=9), nn.MultiheadAttention(12, 3, bias=False)
     ours.query_norm = ours.key_norm = nn.Identity()
     theirs.in_proj_weight, theirs.out_proj.weight = ours.qkv.weight, ours.out.weight

@@ -120,14 +120,11 @@ def export_step(
     device, spaces = model.placement[0], (model.obs_space, model.action_space)
     is_first = torch.zeros(_ROWS, dtype=torch.bool, device=device)
     inputs = *(space.example(_ROWS, device=device) for space in spaces), is_first
-    names = [
-        *_names(model.obs_space, "obs"),
-        *_names(model.action_space, "prev_action"),
-        "is_first",
-        *_state_names(model.initial(1)),
-    ]
+    fields = _state_names(model.initial(1))
+    names = [*_names(model.obs_space, "obs"), *_names(model.action_space, "prev_action")]
+    names += ["is_first", *fields]
     outputs = _names(model.action_space, "action") if actor else []
-    outputs += [f"next_{name}" for name in _state_names(model.initial(1))]
+    outputs += [f"next_{name}" for name in fields]
     return _export(_Step(model, actor, sample), model, inputs, path, names, outputs)
 
 

@@ -16,7 +16,7 @@ from worldnets.core.family import Family
 from worldnets.core.model import Draw, Output, Trajectory
 from worldnets.core.parts import Losses, Parts, Steps
 from worldnets.core.saveable import Description
-from worldnets.functional import upcast
+from worldnets.functional import at_least_float32
 from worldnets.layers.base import FastModule, Upgrading, evaluating, placement, required
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.reach import TrainedLength
@@ -244,7 +244,7 @@ class WorldModel(Family, FastModule, Upgrading):
             else x.loss(goal[key].expand(*lead, *specs[key].shape))
             for key, x in self.decode_keys(features, goal).items()
         ]
-        return torch.stack([x.to(upcast(features).dtype) for x in costs]).sum(0)
+        return torch.stack([x.to(at_least_float32(features.dtype)) for x in costs]).sum(0)
 
     def decode(self, features: Tensor) -> Any:
         return None if self.decoder is None else self.decoder.predict(features)
