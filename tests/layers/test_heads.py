@@ -54,3 +54,16 @@ def test_predictions_of_a_half_precision_head_are_float32(output, dtype):
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         wn.ScalarHead(4, **options)
+
+
+def test_a_tapered_head_stays_near_its_targets_under_muon():
+    head, x = wn.ScalarHead(8, units=64, bins=63, taper=1.5), torch.randn(256, 8)
+    head.reset_parameters()
+    assert not head.predict(x).mean.any()
+    optimizer, target = wn.training.Muon(head.parameters(), 8e-4), -x[:, 0].abs().clamp(max=2)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (prediction := head.predict(x)).loss(target).mean().backward()
+        optimizer.step()
+        assert prediction.mean.abs().max() < 4
+    assert (prediction.mean - target).abs().mean() < 0.2

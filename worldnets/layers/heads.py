@@ -2,11 +2,13 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from worldnets._base.twins import has_twin
 from worldnets.distributions.discrete import Bernoulli
 from worldnets.distributions.regression import Regression, TwoHot
+from worldnets.functional import two_hot_bins
 from worldnets.init import Scheme
 from worldnets.layers.base import FastModule, as_size
 from worldnets.layers.factories import ModuleType
@@ -43,11 +45,15 @@ class ScalarHead(Binned):
         input_dim: The width of the features.
         units, layers: Of the hidden layers.
         bins: Of a two-hot output.
+        taper: How fast its first logits fall with their bin's symlog. Above 1, the far bins of
+            "two_hot" cannot sway the mean, as they otherwise do under Muon.
         norm, activation: Classes for the hidden layers.
         init: See `wn.init.variance_scaling_`.
 
     Shape: `(*B, input_dim)` to `(*B, bins)` two-hot logits, otherwise to `(*B)`.
     """
+
+    taper = 0.0
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class ScalarHead(Binned):
         units: int = 256,
         layers: int = 1,
         bins: int = 255,
+        taper: float = 0.0,
         norm: ModuleType = RMSNorm,
         activation: ModuleType = nn.SiLU,
         init: Scheme = "normal_in",
@@ -77,6 +84,18 @@ class ScalarHead(Binned):
             init=init,
             scale=0.0 if self._binned else 1.0,
         )
+        self.taper = taper
+        self._taper_logits()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._taper_logits()
+
+    @torch.no_grad()
+    def _taper_logits(self) -> None:
+        if self.taper and self._binned:
+            bias = self.mlp.model[-1].get_parameter("bias")
+            bias.copy_(-self.taper * two_hot_bins(len(bias), "symlog").abs())
 
     def forward(self, features: Tensor) -> Tensor:
         y = self.mlp(features)

@@ -98,7 +98,8 @@ class Dreamer4(Family):
             )
         width = config.latents * config.latent_dim + config.width
         self.tokenizer, self.dynamics = tokenizer, dynamics
-        self.reward = ScalarHead(width, units=config.units, bins=config.bins) if reward else None
+        sizes: Any = {"units": config.units, "bins": config.bins}
+        self.reward = ScalarHead(width, taper=1.5, **sizes) if reward else None
         self.continuation = (
             ScalarHead(width, "bernoulli", units=config.units) if continuation else None
         )
@@ -121,7 +122,10 @@ class Dreamer4(Family):
         """Both halves and the heads, from a size and changes to its `Config`."""
         model = cls.__new__(cls)  # the halves can be built only once the parts are known
         Family.__init__(model, obs_space, action_space, **take_parts(changes))
-        config = Config(**by_size(SIZES, size) | changes)
+        fields = by_size(SIZES, size)
+        if fields.get("tiny") and model._sees_only_vectors:  # a mask would hide a whole key
+            fields = fields | {"max_masked": 0.0}
+        config = Config(**fields | changes)
         tokenizer = Tokenizer(
             model.predicted,
             encoders=model._predicted_encoders,
@@ -231,6 +235,7 @@ class Dreamer4(Family):
             centred=True,
             batch_size=16,
             length=6,
+            entropy_weight=0.003,
             choice_entropy_weight=0.01,
             **own,
         )
