@@ -313,7 +313,7 @@ CASES = {
     LeWM: [family("lewm", width=8, layers=1, head_dim=2, hidden=6, embed_dim=3, image_size=8)],
     DinoWM: [family("dino_wm", **DINO)],
     PETS: [family("pets", 4, width=6, layers=1, members=2)],
-    Flow: [family("flow", channels=(4, 6), width=6)],
+    Flow: [family("flow", 4, channels=(4, 6), width=6)],
     Diamond: [family("diamond", 4, **DIAMOND)],
     wn.agents.MPC: [
         Case(

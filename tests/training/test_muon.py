@@ -76,3 +76,10 @@ def test_a_gradient_of_any_scale_gives_a_bounded_step(scale):
     finally:
         torch.set_flush_denormal(False)
     assert torch.linalg.matrix_norm(step, 2) < 1.25
+
+
+def test_weight_decay_shrinks_matrices_by_the_rate_and_spares_vectors():
+    matrix, vector = nn.Parameter(torch.ones(2, 3)), nn.Parameter(torch.ones(2))
+    matrix.grad, vector.grad = torch.zeros(2, 3), torch.zeros(2)
+    Muon([matrix, vector], 0.1, warmup=0, weight_decay=2).step()
+    assert_close((matrix.detach(), vector.detach()), (torch.full((2, 3), 0.8), torch.ones(2)))

@@ -41,6 +41,11 @@ def noise_like(draw: Callable[..., Tensor], x: Tensor, generator: torch.Generato
     return draw(x.shape, device=x.device, dtype=x.dtype, **source)
 
 
+def dropped(x: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
+    """Dropout, with its noise from `generator`."""
+    return x * (noise_like(torch.rand, x, generator) >= share) / (1 - share) if share else x
+
+
 def has_own_memory(x: Tensor) -> bool:
     """Whether `x` is plain numbers behind a pointer: not sparse, a subclass, or batched by vmap."""
     if type(x) not in (Tensor, nn.Parameter):

@@ -222,14 +222,26 @@ class Hourglass(Composite):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         check_image(self, x, self.in_channels)
-        y = fold_images(x).contiguous(memory_format=torch.channels_last)
         condition = condition.reshape(-1, condition.shape[-1])
-        *skips, y = [y := down(y, condition) for down in self.downs]
+        *skips, bottom = self.descend(fold_images(x), condition)
+        return unfold_images(self.ascend(self.think(bottom, condition), skips, condition), x)
+
+    def descend(self, x: Tensor, condition: Tensor) -> list[Tensor]:
+        """Each level's features, from `(N, in_channels, H, W)`."""
+        x = x.contiguous(memory_format=torch.channels_last)
+        return [x := down(x, condition) for down in self.downs]
+
+    def think(self, bottom: Tensor, condition: Tensor) -> Tensor:
+        """The last level's features, after the middle blocks."""
         for block in self.middle:
-            y = block(y, condition)
+            bottom = block(bottom, condition)
+        return bottom
+
+    def ascend(self, x: Tensor, skips: Sequence[Tensor], condition: Tensor) -> Tensor:
+        """From the last level's features, and those of the levels above it."""
         for up, skip in zip(self.ups, reversed(skips), strict=True):
-            y = up(torch.cat((F.interpolate(y, skip.shape[-2:]), skip), 1), condition)
-        return unfold_images(y, x)
+            x = up(torch.cat((F.interpolate(x, skip.shape[-2:]), skip), 1), condition)
+        return x
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)

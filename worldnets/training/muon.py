@@ -1,5 +1,6 @@
 """Muon (Jordan et al. 2024): momentum whose singular values are all pushed towards 1."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -43,11 +44,22 @@ class Muon(LaProp):
         params: Parameters. The first group holds the matrices, and the second the vectors.
         lr: About how far an entry of a matrix moves in a step. Vectors get six times that.
         warmup: The rate rises over this many steps.
+        weight_decay: Of the matrices, decoupled, as in AdamW.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float = 1.5e-3, *, warmup: int = 20) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1.5e-3,
+        *,
+        warmup: int = 20,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if not 0 <= weight_decay < math.inf:
+            raise ValueError(f"`weight_decay` must be finite and 0 or more, got {weight_decay}.")
         weights = list(params)
         matrices = {"params": [x for x in weights if x.dim() > 1], "orthogonal": True}
+        matrices |= {"weight_decay": weight_decay}
         vectors = {"params": [x for x in weights if x.dim() < 2], "lr": 6 * lr}
         super().__init__([matrices, vectors], lr, (0.9, 0.99), warmup=warmup)
 
@@ -76,4 +88,6 @@ class Muon(LaProp):
             )
             for (grad, _), step in zip(pairs, steps.split(shape[0]), strict=True):
                 grad.copy_(step.reshape(grad.shape))
+        if decay := group.get("weight_decay"):
+            each("add_", grads, [upcast(x) for x in weights], alpha=decay)
         return grads, torch.ones_like(done)

@@ -27,7 +27,7 @@ class Recipe(Settings):
     eps: float = 1e-8
     """Adam's."""
     weight_decay: float = 0.0
-    """Adam's, decoupled."""
+    """Adam's or Muon's, decoupled."""
     clip: float | None = None
     """Adam's limit on the norm of the whole gradient."""
     batch_size: int = 16
@@ -50,7 +50,7 @@ class Recipe(Settings):
         if self.optimizer == "laprop":
             return LaProp(module.parameters(), lr, warmup=self.warmup, heads_of=module)
         if self.optimizer == "muon":
-            return Muon(module.parameters(), lr, warmup=self.warmup)
+            return Muon(module.parameters(), lr, warmup=self.warmup, weight_decay=self.weight_decay)
         options = {"eps": self.eps, "weight_decay": self.weight_decay}
         return Adam(module.parameters(), lr, clip=self.clip, **options)
 

@@ -1,6 +1,7 @@
 """A model that carries each camera's pixels forward, and learns only what moves."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from worldnets._base.states import at_time, stack
-from worldnets._base.tensors import noise_like
+from worldnets._base.tensors import dropped, noise_like
 from worldnets.core.direct import Direct, Recent
 from worldnets.core.model import Draw, Trajectory
 from worldnets.core.parts import Losses, Parts, Steps, require_transitions
@@ -17,9 +18,8 @@ from worldnets.layers.base import Carry, by_key, learns
 from worldnets.layers.heads import ScalarHead
 from worldnets.layers.mlp import MLP
 from worldnets.layers.shift import random_shift
-from worldnets.models.flow.config import SIZES, Config
-from worldnets.models.flow.keypoints import Keypoints
-from worldnets.models.flow.painter import Painter
+from worldnets.models.flow.config import RECIPE, SIZES, TINY_RECIPE, Config
+from worldnets.models.flow.painter import Drop, Painter
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.specs import Image, Spec
 from worldnets.training.recipe import Recipe
@@ -30,7 +30,7 @@ _UNSHIFTED = 0.4  # of the windows, so that a camera which never moves is learnt
 class Flow(Direct):
     """It is deterministic, and trains on its own rollouts.
 
-    A state's carry is the last real step, and for each camera the flow back to it.
+    A state's carry is the last real step, and for each camera the flow back to it and a memory.
 
     >>> from worldnets.spaces import Image, Vector
     >>> model = Flow.create(Image((24, 32, 3)), Vector(2, low=-1, high=1))
@@ -52,22 +52,16 @@ class Flow(Direct):
         super().__init__(obs_space, action_space, config := config or Config(), True, **parts)
         raw, width = self.raw, config.width
         read, seen = 2 * (raw.vector_dim + self.code_dim), config.channels[0] * len(raw.cameras)
-        self.painters = by_key(
-            {key: Painter(spec, read, config) for key, spec in raw.cameras.items()}
-        )
+        painters = {key: Painter(spec, read, config) for key, spec in raw.cameras.items()}
+        self.painters: Any = by_key(painters)
         self.embed = MLP(read, None, [width, width], activation=nn.SiLU) if raw.cameras else None
-        self.change = None
-        if raw.others:
-            self.change = MLP(read + seen, raw.vector_dim, [2 * width] * 2, activation=nn.SiLU)
-        sizes: Any = {"input_dim": read + seen, "units": width, "layers": 2}
-        self.reward = (
-            ScalarHead(output="symlog_two_hot", bins=63, **sizes) if config.reward else None
-        )
+        widths = read + seen, raw.vector_dim, [2 * width] * 2
+        self.change = MLP(*widths, activation=nn.SiLU) if raw.others else None
+        sizes: Any = {"input_dim": read + seen, "units": width, "layers": 2, "bins": 63}
+        self.reward = ScalarHead(output="symlog_two_hot", **sizes) if config.reward else None
         self.continuation = ScalarHead(output="bernoulli", **sizes) if config.continuation else None
-        # A frame's mean squared error is small, and must not be drowned in the U-Net.
-        weights = {
-            self.obs_space.label(key): 100.0 if key in raw.cameras else 1.0 for key in raw.places
-        }
+        label = self.obs_space.label
+        weights = {label(key): 10.0 if key in raw.cameras else 1.0 for key in raw.places}
         weights |= {"keypoints": 0.1} if raw.cameras else {}
         weights |= {"reward": 0.1} if config.reward else {}
         self._finish(self.feature_dim, weights | ({"continue": 0.1} if config.continuation else {}))
@@ -80,27 +74,27 @@ class Flow(Direct):
         return super()._last(steps, features, state)._replace(carry=self._anchored(features[:, -1]))
 
     def _anchored(self, real: Tensor) -> Carry:
-        cameras = self.raw.cameras.values()
-        return real, *(real.new_zeros(*real.shape[:-1], 2, *x.size) for x in cameras)
+        return real, *(x for painter in self.painters for x in painter.blank(real))
 
-    def _advance(self, state: Recent, code: Tensor) -> tuple[Recent, Tensor, list[Tensor]]:
+    def _advance(
+        self, state: Recent, code: Tensor, drop: Drop = lambda x: x
+    ) -> tuple[Recent, Tensor, list[Tensor]]:
         """The next state, what the heads read, and each camera's keypoints."""
-        raw, (real, *origins), paintings = self.raw, state.carry, []
+        raw, (real, *kept), paintings = self.raw, state.carry, []
         inputs = self._vector_inputs(state, torch.cat((code, state.codes[:, -1]), -1))
-        condition = None if self.embed is None else self.embed(inputs)
-        for key, painter, origin in zip(raw.cameras, self.painters, origins, strict=True):
-            frames = raw.frame(state.history, key), raw.frame(real, key)
-            paintings.append(painter(*frames, origin, inputs, condition))
+        condition = None if self.embed is None else self.embed(drop(inputs))
+        for i, (key, painter) in enumerate(zip(raw.cameras, self.painters, strict=True)):
+            own = raw.frame(real, key), *kept[2 * i : 2 * i + 2]
+            paintings.append(painter(raw.frame(state.history, key), own, inputs, condition, drop))
         read = torch.cat((inputs, *(x.summary for x in paintings)), -1)
         vectors, held = state.features[:, raw.vectors], state.features[:, raw.width :]
         if self.change is not None:  # its loss would drown the cameras', so it sends them none
-            seen = (x.summary.detach() for x in paintings)
-            move = self._mover()
-            vectors = move(vectors, self.change(torch.cat((inputs, *seen), -1)))
+            seen = torch.cat((inputs, *(x.summary.detach() for x in paintings)), -1)
+            vectors = self._mover()(vectors, self.change(seen))
         features = raw.join([x.frame for x in paintings], torch.cat((vectors, held), -1))
-        after = self._push(state, features, code)
-        carry = real, *(x.origin for x in paintings)
-        return after._replace(carry=carry), read, [x.spots for x in paintings]
+        carry = real, *(x for each in paintings for x in (each.origin, each.memory))
+        after = self._push(state._replace(carry=carry), features, code)
+        return after, read, [x.spots for x in paintings]
 
     def _next(self, state: Recent, code: Tensor, draw: Draw, heads: bool) -> Trajectory:
         state, read, _ = self._advance(state, code)
@@ -114,13 +108,15 @@ class Flow(Direct):
         """`(N, T - K)`, of a rollout from the first K steps, until a new episode starts."""
         require_transitions(steps.first)
         seen, follows = self._features(steps), self._follows(steps, batch)
-        truth = self._jittered(seen, draw) if self.training and draw.get("sample", True) else seen
+        is_noisy, generator = self.training and draw.get("sample", True), draw.get("generator")
+        truth = self._jittered(seen, generator) if is_noisy else seen
+        drop = partial(dropped, share=self.config.dropout * is_noisy, generator=generator)
         if self.change is not None and learns(self.change):
             self._note_vectors(truth, follows)
         context = min(self.config.history, steps.first.shape[1] - 1)
         now, results = self._last(at_time(steps, slice(context)), truth[:, :context], state), []
         for code in steps.codes[:, context:].unbind(1):
-            now, read, spots = self._advance(now, code)
+            now, read, spots = self._advance(now, code, drop)
             results.append((now.features, read, spots))
         guess, read, spots = stack(results, 1)
 
@@ -129,12 +125,14 @@ class Flow(Direct):
         for key, place in self.raw.places.items():
             if key in self.raw.cameras:
                 error = upcast(guess[..., place] - target[..., place]).square().mean(-1)
+                error = (error + 1e-5).sqrt()  # so that no hard window drowns the others
             else:
                 error = self._vector_error(guess, target, key)
             losses[self.obs_space.label(key)] = error.where(counts, 0)
-        if self.raw.cameras:
-            misplaced = self._keypoint_loss(spots, seen[:, context - 1 :].diff(dim=1))
-            losses["keypoints"] = misplaced.where(counts, 0)
+        change = seen[:, context - 1 :].diff(dim=1)  # a shift would blur where the actions point
+        for key, painter, x in zip(self.raw.cameras, self.painters, spots, strict=True):
+            misplaced = painter.keypoints.loss(x, self.raw.frame(change, key))
+            losses["keypoints"] = misplaced.where(counts, 0) + losses.get("keypoints", 0)
         if self.reward is not None:
             reward = batch["reward"][:, context:]
             losses["reward"] = self.reward.predict(read).loss(reward).where(is_step, 0)
@@ -144,17 +142,9 @@ class Flow(Direct):
         details = {"learnt": torch.cat((truth[:, :context], guess), 1)}
         return Losses(losses, {}, self._last(steps, seen, state), seen, details)
 
-    def _keypoint_loss(self, spots: list[Tensor], change: Tensor) -> Tensor:
-        """On the cameras as they were, since a shift would blur where the actions point."""
-        nets = (x for x in self.painters.modules() if isinstance(x, Keypoints))
-        rows = zip(self.raw.cameras, nets, spots, strict=True)
-        return torch.stack([net.loss(x, self.raw.frame(change, key)) for key, net, x in rows]).sum(
-            0
-        )
-
-    def _jittered(self, features: Tensor, draw: Draw) -> Tensor:
+    def _jittered(self, features: Tensor, generator: torch.Generator | None) -> Tensor:
         """Each window with its own contrast for each colour, and most with their cameras moved."""
-        frames, generator = [], draw.get("generator")
+        frames = []
         for key in self.raw.cameras:
             frame = self.raw.frame(features, key)
             gain = noise_like(torch.rand, frame[:, :1, :, :1, :1], generator)
@@ -166,13 +156,7 @@ class Flow(Direct):
 
     @property
     def recipe(self) -> Recipe:
-        if self.config.tiny:
-            return Recipe(
-                optimizer="muon", lr=8e-4, warmup=20, batch_size=4, length=10, updates=2200
-            )
-        return Recipe(
-            optimizer="muon", lr=3e-4, warmup=200, batch_size=32, length=10, updates=100_000
-        )
+        return TINY_RECIPE if self.config.tiny else RECIPE
 
     @property
     def search(self) -> dict[str, Any]:
