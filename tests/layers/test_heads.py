@@ -60,7 +60,7 @@ def test_a_tapered_head_stays_near_its_targets_under_muon():
     head, x = wn.ScalarHead(8, units=64, bins=63, taper=1.5), torch.randn(256, 8)
     head.reset_parameters()
     assert not head.predict(x).mean.any()
-    optimizer, target = wn.training.Muon(head.parameters(), 8e-4), -x[:, 0].abs().clamp(max=2)
+    optimizer, target = wn.training.Muon(head.parameters(), 3e-3), -x[:, 0].abs().clamp(max=2)
     for _ in range(100):
         optimizer.zero_grad()
         (prediction := head.predict(x)).loss(target).mean().backward()

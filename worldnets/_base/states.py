@@ -16,6 +16,18 @@ State = Any  # a named tuple, a dict or another pytree of tensors `(*B, ...)` th
 
 def map_tensors(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:
     """`function` of each tensor of `tree`, and of those in the same place in `others`."""
+    return _mapped(function, tree, *others)
+
+
+def _mapped(function: Callable[..., Tensor], tree: Any, *others: Any) -> Any:
+    """Tuples are walked here, since a pytree takes longer than most of what is mapped."""
+    if tree is None or isinstance(tree, Tensor):
+        return None if tree is None else function(tree, *others)
+    kind = type(tree)
+    is_plain = kind is tuple or (isinstance(tree, tuple) and hasattr(kind, "_fields"))
+    if is_plain and all(type(x) is kind and len(x) == len(tree) for x in others):
+        items = [_mapped(function, *xs) for xs in zip(tree, *others, strict=True)]
+        return tuple(items) if kind is tuple else kind(*items)
     return pytree.tree_map(lambda *xs: None if xs[0] is None else function(*xs), tree, *others)
 
 

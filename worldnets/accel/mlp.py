@@ -19,7 +19,7 @@ from worldnets.layers.norm import LayerNorm, RMSNorm
 
 _NORMS = {LayerNorm: "layer", nn.LayerNorm: "layer", RMSNorm: "rms", nn.RMSNorm: "rms"}
 LEAST_WORK = 2**22  # multiplications, below which the twin's own Python costs more than it saves
-_LEAN_VALUES = 2**16  # from this many inputs on, torch's operators gain from the leaner norm
+_LEAN_VALUES = 2**19  # from this many inputs on, torch's operators gain from the leaner norm
 
 
 def _read(mlp: MLP, width: int) -> list[Layer]:

@@ -181,7 +181,7 @@ class Direct(Family, abstract=True):
         low, high = self.scale.mean - reach, self.scale.mean + reach
 
         def move(vectors: Tensor, change: Tensor) -> Tensor:
-            moved = vectors + drift + unit * change
+            moved = torch.addcmul(vectors + drift, unit, change)
             return moved.clamp(low.minimum(vectors), high.maximum(vectors)).to(vectors.dtype)
 
         return move

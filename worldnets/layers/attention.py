@@ -185,13 +185,25 @@ class Attention(Composite):
         episodes = torch.cat((torch.where(used == 0, -1, 0), episode), 1)
 
         seen = keys.to(query.dtype), values.to(query.dtype)
-        y = self._in_chunks(query, *seen, episodes, reach, others)
+        if length == 1 and not others:
+            y = self._one_step(query, *seen, episodes, reach)
+        else:
+            y = self._in_chunks(query, *seen, episodes, reach, others)
 
         if every:
             keys, values, episodes = (_spans(z[:, 1:], past, 1) for z in (keys, values, episodes))
             return y, (keys, values, (episodes == episode[..., None]).to(used.dtype))
         in_use = episodes[:, length:] == episode[:, -1:]
         return y, (keys[:, length:], values[:, length:], in_use.to(used.dtype))
+
+    def _one_step(
+        self, query: Tensor, keys: Tensor, values: Tensor, episodes: Tensor, reach: Tensor | int
+    ) -> Tensor:
+        """Acting and imagining need no chunks. A slot that is not seen may hold anything."""
+        age = torch.arange(keys.shape[1] - 1, -1, -1, device=query.device)
+        sees = (episodes == episodes[:, -1:]) & (age < reach)
+        keys, values = (z.where(sees[..., None, None], 0) for z in (keys, values))
+        return self._attend(query, keys, values, sees[:, None, None])
 
     def _in_chunks(
         self,

@@ -119,11 +119,11 @@ class Whitener(Standardizer):
 
     def fixed(self) -> Callable[[Tensor], Tensor]:
         """`forward` at the present statistics, which is quicker to call many times."""
-        mean, deviation, whitening = self.mean, self.deviation, self.whitening.T.clone()
+        scaling = torch.diag(1 / self.deviation)
+        mean, both = self.mean, torch.cat((scaling, self.whitening.T / self.deviation[:, None]), 1)
 
         def whiten(x: Tensor) -> Tensor:
-            z = ((x - mean) / deviation).to(x.dtype)
-            return torch.cat((z, (z @ whitening).to(z.dtype)), -1).clamp(-_FARTHEST, _FARTHEST)
+            return ((x - mean) @ both).to(x.dtype).clamp(-_FARTHEST, _FARTHEST)
 
         return whiten
 

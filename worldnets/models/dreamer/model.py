@@ -329,7 +329,8 @@ class WorldModel(Family, FastModule, Upgrading):
 
     @classmethod
     def upgraded(cls, description: Description) -> Description:
-        return {"decoder": True} | with_old_clipping(description)
+        config = {"latent_goals": False} | description["config"]
+        return {"decoder": True} | with_old_clipping(description | {"config": config})
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:
@@ -340,12 +341,11 @@ class WorldModel(Family, FastModule, Upgrading):
 
     def adopt(self, description: Description) -> None:
         super().adopt(description)
-        latent_goals = description["config"].get("latent_goals", False)
-        self.config = dataclasses.replace(self.config, latent_goals=latent_goals)
-        if (clips := description["config"]["clip_unbounded"]) != self.config.clip_unbounded:
-            self.config = dataclasses.replace(self.config, clip_unbounded=clips)
-            if isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":
-                self.dynamics.clip = "all" if clips else "bounded"
+        stored = {name: description["config"][name] for name in ("latent_goals", "clip_unbounded")}
+        differs = stored["clip_unbounded"] != self.config.clip_unbounded
+        if differs and isinstance(self.dynamics, RSSM) and self.dynamics.clip != "none":
+            self.dynamics.clip = "all" if stored["clip_unbounded"] else "bounded"
+        self.config = dataclasses.replace(self.config, **stored)
 
     def upgrade(self, state: dict[str, Any], prefix: str) -> None:
         for key in [key for key in state if key.startswith(f"{prefix}rssm.")]:

@@ -34,6 +34,7 @@ class Config(Settings):
     registers: int = 4
     max_steps: int = 8
     context_noise: float = 0.1
+    context_scale: float = 1.0
     clip_unbounded: bool = False
 
     # The whole
@@ -53,8 +54,8 @@ _SHARED = "width", "layers", "heads", "kv_heads", "time_every", "window", "soft_
 # By each half's keyword, the field that holds it.
 TOKENIZER_FIELDS = {name: name for name in ("latents", "latent_dim", "patch", "max_masked")}
 TOKENIZER_FIELDS |= {name: f"tokenizer_{name}" for name in _SHARED}
-_OWN = "latents", "latent_dim", "registers", "max_steps", "context_noise", "clip_unbounded"
-DYNAMICS_FIELDS = {name: name for name in (*_SHARED, *_OWN)}
+_OWN = "latents", "latent_dim", "registers", "max_steps", "clip_unbounded"
+DYNAMICS_FIELDS = {name: name for name in (*_SHARED, *_OWN, "context_noise", "context_scale")}
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"latents": 1, "latent_dim": 32, "max_masked": 0.2, "tokenizer_frames": 1}
@@ -72,3 +73,5 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"tokenizer_width": 1024, "tokenizer_layers": 16, "tokenizer_heads": 16}
     | {"width": 2048, "layers": 36, "heads": 16, "kv_heads": 4},
 }
+# For a tiny model without cameras: a mask would hide a whole key, and noise a torque's effect.
+FOR_VECTORS: dict[str, Any] = {"max_masked": 0.0, "tokenizer_frames": None, "context_scale": 0.2}

@@ -16,7 +16,13 @@ from worldnets.core.parts import Losses, Steps, described_parts, take_parts
 from worldnets.core.saveable import Description, spaces_of
 from worldnets.layers.base import Carry
 from worldnets.layers.heads import ScalarHead
-from worldnets.models.dreamer4.config import DYNAMICS_FIELDS, SIZES, TOKENIZER_FIELDS, Config
+from worldnets.models.dreamer4.config import (
+    DYNAMICS_FIELDS,
+    FOR_VECTORS,
+    SIZES,
+    TOKENIZER_FIELDS,
+    Config,
+)
 from worldnets.models.dreamer4.shortcut import Frames, ShortcutDynamics
 from worldnets.models.dreamer4.tokenizer import Tokenizer
 from worldnets.objectives.own import Objective
@@ -52,6 +58,7 @@ class Dreamer4(Family):
     _training_settings = (
         "max_masked",
         "context_noise",
+        "context_scale",
         "steps",
         "shortcut_share",
         "tokenizer_frames",
@@ -123,8 +130,8 @@ class Dreamer4(Family):
         model = cls.__new__(cls)  # the halves can be built only once the parts are known
         Family.__init__(model, obs_space, action_space, **take_parts(changes))
         fields = by_size(SIZES, size)
-        if fields.get("tiny") and model._sees_only_vectors:  # a mask would hide a whole key
-            fields = fields | {"max_masked": 0.0}
+        if fields.get("tiny") and model._sees_only_vectors:
+            fields = fields | FOR_VECTORS
         config = Config(**fields | changes)
         tokenizer = Tokenizer(
             model.predicted,
@@ -235,7 +242,7 @@ class Dreamer4(Family):
             centred=True,
             batch_size=16,
             length=6,
-            entropy_weight=0.003,
+            entropy_weight=0.01,
             choice_entropy_weight=0.01,
             **own,
         )
@@ -257,14 +264,15 @@ class Dreamer4(Family):
         names = {f"tokenizer.{name}": field for name, field in TOKENIZER_FIELDS.items()}
         names |= {f"dynamics.{name}": field for name, field in DYNAMICS_FIELDS.items()}
         config = {names.get(name, name): x for name, x in description["config"].items()}
+        config = {"steps": 4, "context_scale": 1.0} | config
         lacking = dict.fromkeys(_HEADS, False) | {"loss_weights": {"tokenizer": 1, "dynamics": 1}}
         return lacking | with_old_clipping(description | {"config": config})
 
     def adopt(self, description: Description) -> None:
         super().adopt(description)
         self.dynamics.adopt(description)
-        steps = description["config"].get("steps", Config.steps)
-        self.config = dataclasses.replace(self.config, steps=steps)
+        sampler = {name: description["config"][name] for name in ("steps", "context_scale")}
+        self.config = dataclasses.replace(self.config, **sampler)
 
     @classmethod
     def rebuild(cls, description: Description, **more: object) -> Self:

@@ -57,12 +57,14 @@ class ShortcutDynamics(Saveable):
         registers: Spare tokens of each frame.
         max_steps: A power of 2, from 2. The smallest step is its inverse.
         context_noise: The share of noise in past frames while sampling, rounded to a trained level.
+        context_scale: Multiplies that noise.
         clip_unbounded: As for `RSSM`.
         width, backbone: Of the `SpaceTimeTransformer`.
     """
 
-    _editable = ("context_noise",)
-    _training_settings = "context_noise", "clip_unbounded"
+    _editable = "context_noise", "context_scale"
+    _training_settings = *_editable, "clip_unbounded"
+    context_scale = 1.0
 
     def __init__(
         self,
@@ -74,6 +76,7 @@ class ShortcutDynamics(Saveable):
         registers: int = 4,
         max_steps: int = 8,
         context_noise: float = 0.1,
+        context_scale: float = 1.0,
         clip_unbounded: bool = False,
         **backbone: Unpack[Backbone],
     ) -> None:
@@ -86,6 +89,7 @@ class ShortcutDynamics(Saveable):
         self.action_space = action_schema(action_space)
         self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
         self.max_steps, self.context_noise = int(max_steps), float(context_noise)
+        self.context_scale = float(context_scale)
         width, registers = as_size(width, "width"), as_size(registers, "registers", 0)
         self.widen = Linear(latent_dim, width)
         self.action = Linear(action_width(self.action_space), width)
@@ -102,16 +106,19 @@ class ShortcutDynamics(Saveable):
         self.arguments = {
             **sizes,
             **sampler,
+            "context_scale": self.context_scale,
             "clip_unbounded": clip_unbounded,
             **self.transformer._keywords,
         }
 
     @classmethod
     def upgraded(cls, description: Description) -> Description:
-        return with_old_clipping(description)
+        config = {"context_scale": 1.0} | description["config"]
+        return with_old_clipping(description | {"config": config})
 
     def adopt(self, description: Description) -> None:
         self.arguments["clip_unbounded"] = description["config"]["clip_unbounded"]
+        self.context_scale = description["config"]["context_scale"]
 
     def forward(
         self,
@@ -181,7 +188,8 @@ class ShortcutDynamics(Saveable):
         blank = self._blank(frames)
         signal = 1 - max(round(self.context_noise * self.max_steps), 1) * blank.step
         noise = noise_like(torch.randn, frames.latents, generator) if sample else blank.latents
-        return blank._replace(latents=noise.lerp(frames.latents, _spread(signal)), signal=signal)
+        latents = (self.context_scale * noise).lerp(frames.latents, _spread(signal))
+        return blank._replace(latents=latents, signal=signal)
 
     def _noised(
         self, frames: Frames, share: float, generator: torch.Generator | None

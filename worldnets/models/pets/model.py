@@ -83,28 +83,32 @@ class PETS(Direct):
         weights = {"obs": 1.0} | ({"reward": 0.3} if config.reward else {})
         self._finish(self.feature_dim, weights | ({"continue": 0.3} if config.continuation else {}))
 
-    def _inputs(self, seen: Sequence[Tensor], code: Tensor) -> Tensor:
+    def _inputs(self, seen: Sequence[Tensor], action: Tensor) -> Tensor:
         """The newest of K observations `(*B, F)`, the changes that led to it, and the action."""
         changes = (after - before for before, after in pairwise(seen))
-        return torch.cat((seen[-1], *changes, code[..., : self.code_dim - self._condition_dim]), -1)
+        return torch.cat((seen[-1], *changes, action), -1)
 
-    def _predict(self, whitened: Tensor, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _split_code(self, code: Tensor) -> Sequence[Tensor]:
+        """The action, and the conditions."""
+        return code.split([self.code_dim - self._condition_dim, self._condition_dim], -1)
+
+    def _split_outputs(self, outputs: Tensor) -> Sequence[Tensor]:
         """Each member's means, log variances and logit of going on, `(members, *B, ...)`."""
-        if self._condition_dim:
-            whitened = torch.cat((whitened, code[..., -self._condition_dim :]), -1)
-        outputs = upcast(self.ensemble(whitened))
-        return outputs.split([self.normals, self.normals, int(self.config.continuation)], -1)
+        return upcast(outputs).split([self.normals] * 2 + [int(self.config.continuation)], -1)
 
     def _imagine(self, state: Recent, codes: Tensor, draw: Draw, heads: bool = True) -> Trajectory:
         """A search spends its time here, so the loop does only what the next step needs."""
         width, size = self.raw.width, self.config.history
-        whiten, move = self.input_scale.fixed(), self._mover()
-        seen, outputs = list(state.history[..., :width].unbind(1)), []
-        for code in codes.unbind(1):
-            means, spreads, goes_on = self._predict(whiten(self._inputs(seen[-size:], code)), code)
-            guess = _drawn(means, spreads, draw) if draw.get("sample", True) else means.mean(0)
-            seen.append(move(seen[-1], guess[:, :width]))
-            outputs.append((means, guess, goes_on))
+        whiten, run, move = self.input_scale.fixed(), self.ensemble.fixed(), self._mover()
+        seen, outputs, guesses = list(state.history[..., :width].unbind(1)), [], []
+        for action, held in zip(*(x.unbind(1) for x in self._split_code(codes)), strict=True):
+            x = whiten(self._inputs(seen[-size:], action))
+            outputs.append(run(torch.cat((x, held), -1) if self._condition_dim else x))
+            if draw.get("sample", True):
+                guesses.append(_drawn(*self._split_outputs(outputs[-1])[:2], draw))
+            else:
+                guesses.append(upcast(outputs[-1]).mean(0))
+            seen.append(move(seen[-1], guesses[-1][:, :width]))
         features = torch.stack(seen[size:], 1)
         if self._condition_dim:
             conditions = expand(state.features[:, width:], 1, codes.shape[1])
@@ -113,7 +117,8 @@ class PETS(Direct):
         last = Recent(history, torch.cat((state.codes, codes.to(history.dtype)), 1)[:, -size:])
         if not heads:
             return Trajectory(features, last)
-        means, guess, goes_on = (torch.stack(x, -2) for x in zip(*outputs, strict=True))
+        means, _, goes_on = self._split_outputs(torch.stack(outputs, -2))
+        guess = torch.stack(guesses, -2)
         doubt = (means - means.mean(0))[..., :width].square().mean((0, -1))
         reward = alive = None
         if self.config.reward:
@@ -135,7 +140,8 @@ class PETS(Direct):
         history = features[torch.arange(past.shape[0], device=now.device)[:, None, None], past]
         is_whole = (now >= size - 1) | (steps.first[:, :-1].cumsum(1) > 0)
         is_step = ~steps.first[:, 1:] & is_whole
-        inputs = self._inputs(history[..., : self.raw.width].unbind(-2), steps.codes[:, 1:])
+        actions, held = self._split_code(steps.codes[:, 1:])
+        inputs = self._inputs(history[..., : self.raw.width].unbind(-2), actions)
         if learns(self.ensemble):
             if features.shape[1] <= size:
                 raise ValueError(
@@ -147,7 +153,8 @@ class PETS(Direct):
             if self.config.reward:
                 self.reward_scale.update(batch["reward"][:, 1:, None], is_step)
 
-        means, spreads, goes_on = self._predict(self.input_scale(inputs), steps.codes[:, 1:])
+        outputs = self.ensemble(torch.cat((self.input_scale(inputs), held), -1))
+        means, spreads, goes_on = self._split_outputs(outputs)
         width, seen = self.raw.width, features[..., : self.raw.width]
         errors = _nll(means[..., :width], spreads[..., :width], self.change_scale(seen.diff(dim=1)))
         losses = {"obs": errors.where(follows & is_whole, 0)}
