@@ -21,7 +21,7 @@ _TINY_AGENT = AgentRecipe(
     warmup=50,
     model_optimizer="muon",
     model_lr=1.5e-3,
-    entropy_weight=0.003,
+    entropy_weight=0.01,
     choice_entropy_weight=0.01,
     centred=True,
 )
