@@ -1,5 +1,6 @@
 import copy
 import functools
+import math
 import tempfile
 
 import numpy as np
@@ -331,6 +332,36 @@ def test_centred_advantages_have_no_mean():
     agent.centred = False
     plain = agent(batch, sample=False).losses["policy"]
     assert centred.mean().abs() < 1e-3 * plain.mean().abs()
+
+
+def test_saturation_costs_minus_the_log_of_the_tanhs_slope():
+    actions = {"move": wn.spaces.Vector(2, low=1, high=5), "grip": wn.spaces.Discrete(2)}
+    model = wn.create_model("dreamer_v3", wn.spaces.Vector(2), actions, continuation=False)
+    agent, batch = wn.Dreamer(model, horizon=1).eval(), random_batch(model, 2, 3)
+    with torch.no_grad():
+        agent.actor.mlp.model[-1].weight.zero_()
+        agent.actor.mlp.model[-1].bias.fill_(2)
+    plain = agent(batch, sample=False).losses["policy"]
+    agent.saturation_weight = 0.5
+    added = agent(batch, sample=False).losses["policy"] - plain
+    assert added.mean().item() == pytest.approx(0.5 * 2 * 2 * math.log(math.cosh(2)), rel=1e-3)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_an_agent_may_imagine_the_mode_and_still_draw_its_actions(stochastic):
+    class Watched(wn.Dreamer):
+        def reward(self, dream):
+            dreams.append(dream)
+            return super().reward(dream)
+
+    model, dreams = wn.create_model("dreamer_v3", wn.spaces.Vector(2), wn.spaces.Discrete(9)), []
+    Watched(model, horizon=2, stochastic=stochastic)(random_batch(model, 4, 4))
+    deter, stoch = dreams[0].features[:, :, 1:].tensor_split([model.config.deter], -1)
+    assert (
+        torch.allclose(stoch, model.dynamics.latent.prior(deter)[..., 0, :], atol=1e-5)
+        != stochastic
+    )
+    assert (dreams[0].actions != dreams[0].policy.mode).any()
 
 
 def test_the_model_and_the_agent_have_their_own_rates_and_schedules():

@@ -14,7 +14,7 @@ from worldnets._base.tensors import check_range
 from worldnets.agents.arguments import Preset, network_arguments, preset_arguments
 from worldnets.core.saveable import Saveable
 from worldnets.distributions.discrete import Categorical
-from worldnets.distributions.events import per_element
+from worldnets.distributions.events import per_element, sum_event
 from worldnets.distributions.policy import ClippedGaussian, Policy
 from worldnets.functional import upcast
 from worldnets.init import Scheme
@@ -174,3 +174,14 @@ class Actor(Saveable):
         if mask.dtype != torch.bool:
             check_range(mask.long(), 2, label, "0 or 1")
         return mask.bool()
+
+
+def saturation(policy: Policy) -> Tensor | float:
+    """`(*B)`: minus the log of the tanh's slope at each continuous mean, summed."""
+    total: Tensor | float = 0.0
+    for key, part in policy.parts.items():
+        if isinstance(spec := policy.space.leaves[key], Vector):
+            centre, half = (per_element(spec, values, part.mean) for values in action_range(spec))
+            slope = (1 - ((part.mean - centre) / half).square()).clamp(min=0) + 1e-6
+            total = total - sum_event(slope.log(), len(spec.shape))
+    return total

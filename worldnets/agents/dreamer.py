@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from worldnets._base.states import State, features_of, map_tensors, stack
-from worldnets.agents.actor import Actor
+from worldnets.agents.actor import Actor, saturation
 from worldnets.agents.agent import Agent
 from worldnets.agents.critic import Critic
 from worldnets.agents.masks import ObservedMasks
@@ -25,6 +25,9 @@ from worldnets.training import ReturnNorm, frozen, lambda_returns
 from worldnets.training.ranks import is_distributed
 
 _METHOD = "reward", "returns", "actor_loss"  # what a subclass may replace, expecting REINFORCE
+# Settings that follow the recipe, with the values of an agent that was stored without them.
+_BY_RECIPE: dict[str, Any] = {"backprop": False, "centred": False}
+_BY_RECIPE |= {"saturation_weight": 0.0, "stochastic": True}
 _FEW_VALUES = 2**17  # in the features of one imagined step
 
 
@@ -56,6 +59,9 @@ class Dreamer(Agent):
             and V2, not by REINFORCE. By default as the recipe says, for continuous actions.
         centred: Subtract the batch's mean from the advantages. While the critic lags, that mean is
             noise which can saturate the policy. By default likewise.
+        saturation_weight: Of a penalty on a continuous mean near its bounds, where it would stop
+            learning. By default the recipe's.
+        stochastic: Whether rollouts draw the model's states, or take their mode. Likewise.
         replay_value_weight: Of the critic's loss on replayed rewards.
         mask: The observation key that marks the allowed choices, or such keys by action key. In
             imagination the decoder predicts them.
@@ -74,9 +80,10 @@ class Dreamer(Agent):
     """
 
     _saved_parts = "model", "actor", "critic"
-    _training_settings = "lam", "pool", "backprop", "centred"
-    _editable = "horizon", "lam", "entropy_weight", "backprop", "centred", "replay_value_weight"
-    backprop, centred, _shapes_features = False, False, True
+    _training_settings = "lam", "pool", *_BY_RECIPE
+    _editable = "horizon", "lam", "entropy_weight", *_BY_RECIPE, "replay_value_weight"
+    backprop, centred, saturation_weight, stochastic = _BY_RECIPE.values()
+    _shapes_features = True
 
     def __init__(
         self,
@@ -89,6 +96,8 @@ class Dreamer(Agent):
         entropy_weight: float | None = None,
         backprop: bool | None = None,
         centred: bool | None = None,
+        saturation_weight: float | None = None,
+        stochastic: bool | None = None,
         replay_value_weight: float = 0.3,
         mask: str | Mapping[str, str] | None = None,
         pool: object = None,
@@ -114,6 +123,10 @@ class Dreamer(Agent):
         if self.backprop and any(choices):
             raise ValueError("No gradient leads through a discrete action; pass backprop=False.")
         self.centred = recipe.centred and not any(choices) if centred is None else centred
+        self.saturation_weight = (
+            recipe.saturation_weight if saturation_weight is None else saturation_weight
+        )
+        self.stochastic = recipe.stochastic if stochastic is None else stochastic
         self.replay_value_weight = replay_value_weight
         self._shapes_features = recipe.shapes_features
         self.discount, self._masks = model.discount, ObservedMasks(model, mask)
@@ -160,8 +173,11 @@ class Dreamer(Agent):
         value_loss = _critic_loss(prediction, returns, slow)
         replayed = starts.features if seen.features is None else seen.features
         replayed = replayed if self._shapes_features else replayed.detach()
+        policy_loss = self.actor_loss(dream, advantage - baseline)
+        if self.saturation_weight:
+            policy_loss = policy_loss + self.saturation_weight * saturation(dream.policy)
         losses = {
-            "policy": (weight * self.actor_loss(dream, advantage - baseline)).mean(-1),
+            "policy": (weight * policy_loss).mean(-1),
             "value": (weight * value_loss).mean(-1),
             "replay_value": self._replay_value_loss(batch, replayed, returns[..., 0], slow[..., 0]),
         }
@@ -264,7 +280,8 @@ class Dreamer(Agent):
             return map_tensors(lambda inside, x: inside.detach() + (x - x.detach()), *pair)
 
         with frozen(self.model) if through else torch.no_grad():
-            ahead = self.model.rollout(starts.states, choose, self.horizon, **draw)
+            own: Draw = draw if self.stochastic else {**draw, "sample": False}
+            ahead = self.model.rollout(starts.states, choose, self.horizon, **own)
             features = torch.cat((starts.features[:, :, None], ahead.features), 2)
             alive = torch.ones(features.shape[:-1], device=features.device)
             if ahead.alive is not None:
@@ -308,9 +325,7 @@ class Dreamer(Agent):
 
     @classmethod
     def upgraded(cls, description: Description) -> Description:
-        return description | {
-            "config": {"backprop": False, "centred": False} | description["config"]
-        }
+        return description | {"config": _BY_RECIPE | description["config"]}
 
     def _example_inputs(self) -> tuple[object, ...]:
         return (self.model.example_batch(1, 2),)

@@ -53,8 +53,20 @@ def load_csv(
 ) -> Tensor:
     """Read a table of numbers as a 2-D tensor. Blank rows are skipped.
 
-    The options are found from the file. Where it is ambiguous, ragged, has an empty cell or holds
-    a value that `dtype` cannot, a ValueError names the line and the cause.
+    The options are found from the file. Cells may lie between commas, semicolons, tabs, bars or
+    spaces, with decimal points or commas and thousands marks. Last columns that have neither a name
+    nor a value are skipped. A ragged row, an empty cell or a value that `dtype` cannot hold is a
+    ValueError that names the line, and so are these ambiguous forms:
+
+    | In the file | Settle it with |
+    |---|---|
+    | `2,500` between tabs or in quotes, or `2.500` between semicolons, alone | `decimal` |
+    | Every row like `1,5`, and one like `0,05` or `-0,5` | `decimal` or `delimiter` |
+    | A first row `0,1,2` above decimals; a heading with a number; a row of dashes | `skip_rows` |
+    | `(1.5)` or `1.5-` | A minus sign in front |
+
+    Without such a sign, rows like `1,5` are two columns. A cell holds at most 131,072 characters.
+    Time and memory grow linearly with the file.
 
     Args:
         path: A text file.

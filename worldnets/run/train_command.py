@@ -145,7 +145,8 @@ def _new_agent(args: Namespace, make: Callable[[], gym.Env]) -> Agent:
     recipe, own = setup.with_flags(model.agent_recipe, args), model.agent_recipe
     if recipe.frame_stack > 1:  # only a model can tell that it wants stacked frames
         model = build(recipe.frame_stack)
-    names = (x for x in ("backprop", "entropy_weight") if getattr(recipe, x) != getattr(own, x))
+    fields = "backprop", "centred", "entropy_weight", "saturation_weight", "stochastic"
+    names = (x for x in fields if getattr(recipe, x) != getattr(own, x))
     return agent_class(recipe)(
         model, **args.agent_changes, **{x: getattr(recipe, x) for x in names}
     )

@@ -88,6 +88,10 @@ class AgentRecipe(Recipe):
     """Whether an actor of continuous actions learns through the dynamics, not by REINFORCE."""
     centred: bool = False
     """Whether an actor of continuous actions learns from advantages less their batch's mean."""
+    saturation_weight: float = 0.0
+    """Of a penalty on a continuous mean near its bounds."""
+    stochastic: bool = True
+    """Whether the actor's rollouts draw the model's states, or take their mode."""
 
     def make_optimizer(self, module: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         """For an agent. The groups of its `model` have the entry "is_model", if they are apart."""

@@ -240,6 +240,8 @@ class Dreamer4(Family):
             lr=2e-3,
             warmup=50,
             centred=True,
+            saturation_weight=1e-3,
+            stochastic=not self._sees_only_vectors,
             batch_size=16,
             length=6,
             entropy_weight=0.01,

@@ -36,14 +36,33 @@ def load_dreamerv3(
     """Open the latest checkpoint of a run of the official DreamerV3 (Nature), in float32.
 
     Only arrays are read from its pickle. An option that cannot be reproduced, a space that does
-    not fit the weights, or a damaged file is a ValueError that names it.
+    not fit the weights, or a damaged file is a ValueError that names it. So is an option or a
+    weight that a modified DreamerV3 has added to these networks.
+
+    Keys are checked against the weights by name, kind and size; a bare space stands for the run's
+    only key. `reward`, the flags, `log/...` and the action `reset` are dropped. An integer Box
+    becomes `Discrete`, counted from 0, and a float Box with up to two axes is a vector, however
+    large. Images are uint8, and their names set the encoder's order. The weights do not tell 48x64
+    from 64x48. Bounded actions are in the environment's units.
+
+    Of the options under `agent`, any widths, counts, loss scales and rates will do. So will the
+    activations silu, elu, relu, mish and tanh, and the norms rms and none, if the whole world model
+    has the same. Those of the training loop and of the initial weights are not read. It refuses:
+
+    - An even `kernel` or `bins`, an encoder MLP without layers, or `symlog` on only one side.
+    - `outer`, `strided` or `absolute`.
+    - Any but the default `typ`, `output`, `policy_dist_*`, `reward_grad`, `valnorm.impl` and
+      `slowvalue.every`.
+
+    `agent.pkl` may have 64 GiB, and the other two files 1 MiB. Each may nest 64 levels deep, and
+    refer to 1,000,000 values, of which an array is about 20.
 
     Args:
         logdir: The folder with config.yaml and ckpt/.
         obs_space, action_space: The environment's spaces, which a run does not record, with the
-            run's keys and image size. Integer Boxes become discrete, as they were in the run.
-        camera_order: The order in which the run's environment listed its image keys. It is
-            required if there are several.
+            run's keys and image size.
+        camera_order: The order in which the run's environment listed its image keys, which the
+            official decoder follows. It is required if there are several.
         device: Where the weights go.
     """
     logdir = user_path(logdir)
