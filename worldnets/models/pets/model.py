@@ -105,7 +105,8 @@ class PETS(Direct):
             x = whiten(self._inputs(seen[-size:], action))
             outputs.append(run(torch.cat((x, held), -1) if self._condition_dim else x))
             if draw.get("sample", True):
-                guesses.append(_drawn(*self._split_outputs(outputs[-1])[:2], draw))
+                means, spreads, _ = self._split_outputs(outputs[-1])
+                guesses.append(_drawn(means, spreads, draw))
             else:
                 guesses.append(upcast(outputs[-1]).mean(0))
             seen.append(move(seen[-1], guesses[-1][:, :width]))
