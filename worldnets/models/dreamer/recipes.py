@@ -21,9 +21,7 @@ _TINY_AGENT = AgentRecipe(
     warmup=50,
     model_optimizer="muon",
     model_lr=1.5e-3,
-    entropy_weight=0.01,
     choice_entropy_weight=0.01,
-    saturation_weight=1e-3,
     centred=True,
 )
 
@@ -43,9 +41,10 @@ def of(config: Config, only_vectors: bool = False) -> Recipe:
 def of_agent(config: Config) -> AgentRecipe:
     """That of the paper which `config` follows, or the one for a laptop."""
     if config.tiny:
+        if config.objective == "reconstruction":
+            return dataclasses.replace(_TINY_AGENT, entropy_weight=0.01, saturation_weight=1e-3)
         # With no decoder updates are cheaper, and the policy settles before it has met every end.
-        steps = 24_000 if config.objective == "reconstruction" else 40_000
-        return dataclasses.replace(_TINY_AGENT, steps=steps)
+        return dataclasses.replace(_TINY_AGENT, steps=40_000)
     model = of(config)
     shared: dict[str, Any] = dataclasses.asdict(model) | {
         "schedule": "constant",
