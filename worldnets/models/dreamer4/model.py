@@ -96,7 +96,7 @@ class Dreamer4(Family):
         reward: bool,
         continuation: bool,
     ) -> None:
-        fields = _fields(tokenizer.arguments, dynamics.arguments)
+        fields = _fields(tokenizer._settings(), dynamics._settings())
         self.config = config = dataclasses.replace(config, **fields)
         if config.shortcut_share > 1 or config.steps.bit_count() != 1:
             raise ValueError(

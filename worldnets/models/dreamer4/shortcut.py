@@ -57,7 +57,7 @@ class ShortcutDynamics(Saveable):
         registers: Spare tokens of each frame.
         max_steps: A power of 2, from 2. The smallest step is its inverse.
         context_noise: The share of noise in past frames while sampling, rounded to a trained level.
-        context_scale: Multiplies that noise.
+        context_scale: From 0 to 1, a factor on that noise.
         clip_unbounded: As for `RSSM`.
         width, backbone: Of the `SpaceTimeTransformer`.
     """
@@ -86,6 +86,8 @@ class ShortcutDynamics(Saveable):
                 "`max_steps` must be a power of 2, and `context_noise` from 0 to 1; got "
                 f"{max_steps} and {context_noise}."
             )
+        if not 0 <= context_scale <= 1:
+            raise ValueError(f"`context_scale` must be from 0 to 1, got {context_scale}.")
         self.action_space = action_schema(action_space)
         self.latent_shape = as_size(latents, "latents"), as_size(latent_dim, "latent_dim")
         self.max_steps, self.context_noise = int(max_steps), float(context_noise)
