@@ -296,9 +296,9 @@ def test_an_update_compiles_whole_and_only_once():
 
 @pytest.mark.parametrize(
     ("size", "actions", "weight"),
-    [("tiny", Discrete(3), 1e-2), ("tiny", ACTIONS, 3e-4), ("1m", Discrete(3), 3e-4)],
+    [("tiny", Discrete(3), 1e-2), ("tiny", ACTIONS, 1e-2), ("1m", Discrete(3), 3e-4)],
 )
-def test_only_a_tiny_agent_with_choices_departs_from_the_papers_entropy(size, actions, weight):
+def test_only_a_tiny_agent_departs_from_the_papers_entropy(size, actions, weight):
     model = wn.create_model("dreamer_v3", Vector(2), actions, size)
     assert wn.Dreamer(model).entropy_weight == weight
     assert wn.Dreamer(model, entropy_weight=0.0).entropy_weight == 0
@@ -337,7 +337,8 @@ def test_centred_advantages_have_no_mean():
 def test_saturation_costs_minus_the_log_of_the_tanhs_slope():
     actions = {"move": wn.spaces.Vector(2, low=1, high=5), "grip": wn.spaces.Discrete(2)}
     model = wn.create_model("dreamer_v3", wn.spaces.Vector(2), actions, continuation=False)
-    agent, batch = wn.Dreamer(model, horizon=1).eval(), random_batch(model, 2, 3)
+    agent = wn.Dreamer(model, horizon=1, saturation_weight=0).eval()
+    batch = random_batch(model, 2, 3)
     with torch.no_grad():
         agent.actor.mlp.model[-1].weight.zero_()
         agent.actor.mlp.model[-1].bias.fill_(2)
