@@ -74,7 +74,11 @@ class Flow(Direct):
         return super()._last(steps, features, state)._replace(carry=self._anchored(features[:, -1]))
 
     def _anchored(self, real: Tensor) -> Carry:
-        return real, *(x for painter in self.painters for x in painter.blank(real))
+        channels, shapes = self.config.channels, list[tuple[int, ...]]()
+        for spec in self.raw.cameras.values():
+            bottom = (-(-side // 2 ** len(channels)) for side in spec.size)
+            shapes += (2, *spec.size), (channels[-1], *bottom)
+        return real, *(real.new_zeros(*real.shape[:-1], *shape) for shape in shapes)
 
     def _advance(
         self, state: Recent, code: Tensor, drop: Drop = lambda x: x

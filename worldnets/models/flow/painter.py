@@ -47,12 +47,6 @@ class Painter(Composite):
         self.speeds = nn.Linear(input_dim, _MOTIONS, bias=False)
         self.stamps = nn.Linear(config.width + width, (4 + spec.channels) * config.keypoints)
 
-    def blank(self, like: Tensor) -> list[Tensor]:
-        """A real frame's origin and memory, with the leading dimensions of `like` `(*B, F)`."""
-        small = (-(-side // 2 ** len(self.net.downs)) for side in self.spec.size)
-        shapes = (2, *self.spec.size), (self.recall.in_channels, *small)
-        return [like.new_zeros(*like.shape[:-1], *shape) for shape in shapes]
-
     def forward(
         self, frames: Tensor, kept: Carry, inputs: Tensor, condition: Tensor, drop: Drop
     ) -> Painting:
