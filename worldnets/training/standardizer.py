@@ -119,8 +119,8 @@ class Whitener(Standardizer):
 
     def fixed(self) -> Callable[[Tensor], Tensor]:
         """`forward` at the present statistics, which is quicker to call many times."""
-        scaling = torch.diag(1 / self.deviation)
-        mean, both = self.mean, torch.cat((scaling, self.whitening.T / self.deviation[:, None]), 1)
+        mean, deviation = self.mean, self.deviation
+        both = torch.cat((torch.diag(1 / deviation), self.whitening.T / deviation[:, None]), 1)
 
         def whiten(x: Tensor) -> Tensor:
             return ((x - mean) @ both).to(x.dtype).clamp(-_FARTHEST, _FARTHEST)

@@ -25,7 +25,8 @@ class Keypoints(Composite):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         spread = torch.linspace(1, 3, len(self.log_sharpness)) / _PACE
-        self.log_sharpness.detach().copy_(spread[:, None, None])
+        with torch.no_grad():
+            self.log_sharpness.copy_(spread[:, None, None])
 
     @property
     def sharpness(self) -> Tensor:
