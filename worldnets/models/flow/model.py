@@ -74,7 +74,8 @@ class Flow(Direct):
         return super()._last(steps, features, state)._replace(carry=self._anchored(features[:, -1]))
 
     def _anchored(self, real: Tensor) -> Carry:
-        channels, shapes = self.config.channels, list[tuple[int, ...]]()
+        channels = self.config.channels
+        shapes: list[tuple[int, ...]] = []
         for spec in self.raw.cameras.values():
             bottom = (-(-side // 2 ** len(channels)) for side in spec.size)
             shapes += (2, *spec.size), (channels[-1], *bottom)
