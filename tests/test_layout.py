@@ -32,9 +32,8 @@ def test_imports_run_one_way():
         own = top.removesuffix(".py")
         for target, *_ in imported(path):
             assert order.index(target if target in order else "__init__") <= order.index(own), path
-            assert (
-                target != "accel" or own in ("accel", "fast", "__init__") or "fast" in path.parts
-            ), path
+            is_fast = own in ("accel", "__init__") or {"fast", "fast.py"} & set(SOURCES[path])
+            assert target != "accel" or is_fast, path
 
 
 def test_only_models_and_compat_know_a_family():

@@ -10,7 +10,14 @@ from torch import nn
 
 import worldnets as wn
 from tests.accel.conftest import Path
-from tests.accel.twins import assert_close, assert_twins, batch_for, weighted, world_model
+from tests.accel.twins import (
+    assert_close,
+    assert_twins,
+    batch_for,
+    kernels_of,
+    weighted,
+    world_model,
+)
 from tests.io.tiny import scrambled
 from worldnets._base import private
 from worldnets.accel import native
@@ -23,14 +30,6 @@ NATIVE = Path("native")
 def head(output="two_hot", bins=9):
     torch.manual_seed(0)
     return scrambled(wn.ScalarHead(5, output, units=7, layers=2, bins=bins))
-
-
-def kernels_of(job):
-    launched, export = [], native.calls._export
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native.calls, "_export", lambda name: launched.append(name) or export(name))
-        job()
-    return {name.removeprefix("run_") for name in launched}
 
 
 @given(st.sampled_from(["two_hot", "symlog_two_hot"]), st.sampled_from([2, 9, 64, 255]))

@@ -99,6 +99,14 @@ def running(path, jobs, word=None):
     assert launched or is_bare or not jobs or word != "native"
 
 
+def kernels_of(job):
+    launched, export = [], calls._export
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calls, "_export", lambda name: launched.append(name) or export(name))
+        job()
+    return {name.removeprefix("run_") for name in launched}
+
+
 def assert_twins(module, path, job, tolerance=1e-4, ran=("layers", "filtering"), word=None):
     """`job(module)` returns the same on both paths, and leaves the same gradients."""
     fast, plain = path(copy.deepcopy(module)), wn.set_fast(copy.deepcopy(module), False)

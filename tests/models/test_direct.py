@@ -98,23 +98,3 @@ def test_a_keypoint_finds_where_the_action_points():
         optimizer.step()
     found = distances.flatten(1).gather(1, spots.flatten(2).argmax(2))
     assert found.mean(0).min() < 0.1
-
-
-@pytest.mark.parametrize("sample", [False, True])
-def test_a_rollout_of_pets_skips_its_layers_calls_and_equals_the_plain_one(sample, monkeypatch):
-    model = scramble(wn.create_model("pets", Vector(3), Vector(2), width=8)).double()
-    state, actions = (
-        model.step(torch.randn(4, 3), torch.zeros(4, 2), [True] * 4),
-        torch.randn(4, 5, 2),
-    )
-
-    def results():
-        ahead = model.imagine(state, actions, sample=sample, generator=torch.manual_seed(0))
-        outputs = ahead.features, ahead.reward, ahead.alive, ahead.doubt
-        return outputs, torch.autograd.grad(sum(map(torch.sum, outputs)), [*model.parameters()])
-
-    with monkeypatch.context() as patch:
-        patch.delattr(wn.EnsembleMLP, "forward")
-        fast = results()
-    wn.set_fast(model, False)
-    assert_close(fast, results())

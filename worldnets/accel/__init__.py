@@ -1,3 +1,3 @@
 """Kernels, the tracer and the layers' fast paths, which importing this registers as twins."""
 
-from worldnets.accel import cnn, mlp, two_hot  # noqa: F401
+from worldnets.accel import cnn, mlp, two_hot, unet  # noqa: F401

@@ -82,13 +82,17 @@ def _extended(
         if kernel.norm or module.eps is None:
             return None
         return block._replace(tail=Tail(NormAct(norms[kind], module.eps)), norm=module)
-    is_usual = getattr(module, "alpha", 1) == 1 and getattr(module, "approximate", "none") == "none"
-    if kind in FUSED_ACTIVATIONS and is_usual:
-        activated = dataclasses.replace(kernel, activation=FUSED_ACTIVATIONS[kind])
-        return block._replace(tail=Tail(activated))
+    if activation := fused_activation(module):
+        return block._replace(tail=Tail(dataclasses.replace(kernel, activation=activation)))
     if kind in _OTHER_ACTIVATIONS and not getattr(module, "inplace", False):
         return block._replace(tail=Tail(kernel, module))
     return None
+
+
+def fused_activation(module: nn.Module) -> str | None:
+    """The kernels' name for it, if they have it."""
+    is_usual = getattr(module, "alpha", 1) == 1 and getattr(module, "approximate", "none") == "none"
+    return FUSED_ACTIVATIONS.get(stock_class(module)) if is_usual else None
 
 
 def present(*tensors: Tensor | None) -> Iterator[Tensor]:

@@ -164,6 +164,32 @@ class NormAct(Fused):
 
 
 @dataclass(frozen=True)
+class Film(Fused):
+    """A group norm if there are `groups`, FiLM and an activation. A row is a frame, channels last.
+
+    Inputs: x, and the scales beside the shifts.
+    """
+
+    channels: int
+    groups: int
+    activation: str
+    name, row_grads = "film", 2
+
+    def plain(self, x: Tensor, steer: Tensor) -> Tensor:
+        x, (scale, shift) = self._shaped(x, 0).mT, steer[..., None].chunk(2, 1)
+        x = F.group_norm(x, self.groups) if self.groups else x
+        return getattr(F, self.activation)(x * (1 + scale) + shift).mT.flatten(1)
+
+    @property
+    def options(self) -> tuple[float, ...]:
+        return self.groups, ACTIVATIONS.index(self.activation), 1e-5
+
+    @property
+    def shapes(self) -> dict[int, Shape]:
+        return {0: (-1, self.channels), 1: (2, -1), -1: (-1, self.channels)}
+
+
+@dataclass(frozen=True)
 class Gates(Fused):
     """`dreamer_gates` for each of `blocks` groups. Inputs: parts, state."""
 

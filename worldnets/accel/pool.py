@@ -9,6 +9,7 @@ from torch import Tensor
 from worldnets._base import private
 from worldnets.accel import native
 from worldnets.accel.backward import Context, needs_plain, plain_gradients
+from worldnets.accel.products import convolve_same
 
 
 class _ShapeContext(Context, Protocol):
@@ -68,16 +69,12 @@ class _NativePool(torch.autograd.Function):
         return to_x
 
 
-def _convolve(x: Tensor, weight: Tensor) -> Tensor:
-    return F.conv2d(x.permute(0, 3, 1, 2), weight, padding=weight.shape[3] // 2).permute(0, 2, 3, 1)
-
-
 class PooledConv(torch.autograd.Function):
     """A "same" convolution of 3x3 or 5x5 and then pooling, on float32 frames with even sides."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
-        y, corner = _winners(_convolve(x, weight))
+        y, corner = _winners(convolve_same(x, weight))
         ctx.save_for_backward(x, weight, corner)
         return y
 
@@ -87,7 +84,7 @@ class PooledConv(torch.autograd.Function):
         if needs_plain(grad):
 
             def plain(x: Tensor, weight: Tensor) -> Tensor:
-                return max_pool(_convolve(x, weight), False)
+                return max_pool(convolve_same(x, weight), False)
 
             return (*plain_gradients(plain, (x, weight), needed, grad),)
         taps, to_x = weight.permute(0, 2, 3, 1).contiguous(), torch.empty_like(x)

@@ -136,6 +136,12 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine) -> Ten
     return y if bias is None else y.add_(bias.to(engine.dtype))
 
 
+def convolve_same(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`(N, H, W, C)` to `(N, H, W, O)`, by torch."""
+    y = torch.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=weight.shape[3] // 2)
+    return y.permute(0, 2, 3, 1)
+
+
 def weight_gradient(
     x: Tensor, grad: Tensor, weight: Tensor, natively: bool = False, rounds: bool = False
 ) -> Tensor:

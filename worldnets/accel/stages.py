@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldnets.accel import gate, spectral
+from worldnets.accel import gate, spectral, winograd
 from worldnets.accel.backward import Watched
 from worldnets.accel.blocks import Block, Tail, read_blocks
 from worldnets.accel.gate import Engine, Unfit
@@ -76,7 +76,7 @@ class Stage(NamedTuple):
     size: Size
     output_size: Size
     elements: int  # of one frame's largest activation
-    method: Literal["direct", "spectral", "linear", "sparse"] = "direct"
+    method: Literal["direct", "spectral", "linear", "sparse", "winograd"] = "direct"
 
     def run(self, x: Tensor, weights: Weights, natively: bool, frames_inside: bool) -> Tensor:
         """With `frames_inside`, the result lies in memory as `(H, W, N, C)` if that is free."""
@@ -89,6 +89,8 @@ class Stage(NamedTuple):
             in_float32 = natively and x.dtype == torch.float32
             y = bmm(x.reshape(1, frames, -1), weight.flatten(1)[None], in_float32)
             y = y.view(frames, *weight.shape[1:]).permute(0, 2, 3, 1)
+        elif self.method == "winograd":
+            y = winograd.convolve(x, weight)
         elif self.method == "sparse":
             y = PooledConv.apply(x.contiguous(), weight)
         else:
@@ -163,9 +165,13 @@ def prepare(
         geometry = geometry._replace(kernel=(size, size), padding=(size // 2,) * 2)
     weight, stage = weight.to(engine.dtype), stage._replace(geometry=geometry)
     is_exact = weight.is_cpu and engine.dtype in (torch.float32, torch.float64)
-    is_sparse = engine.native and is_exact and stage.resampling == "pool" and geometry.is_same
-    is_sparse = is_sparse and geometry.kernel[0] in (3, 5) and math.gcd(*stage.size) % 2 == 0
-    if is_exact and geometry.is_same and spectral.pays(weight, stage.size, frames, tile):
+    is_native, pools = engine.native and is_exact and geometry.is_same, stage.resampling == "pool"
+    is_sparse = (
+        is_native and pools and geometry.kernel[0] in (3, 5) and math.gcd(*stage.size) % 2 == 0
+    )
+    if is_native and not pools and winograd.pays(weight, tile, stage.size):
+        stage = stage._replace(method="winograd")
+    elif is_exact and geometry.is_same and spectral.pays(weight, stage.size, frames, tile):
         weight = spectral.spectrum_of(weight, stage.size, engine.native)
         stage = stage._replace(method="spectral")
     elif math.prod(stage.size) == 1 and geometry.is_linear_on_one_pixel:

@@ -1,6 +1,6 @@
 """What the families share that predict the next observation itself, from the last few."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -32,6 +32,19 @@ class Recent(NamedTuple):
     @property
     def features(self) -> Tensor:
         return self.history[..., -1, :]
+
+
+class Mover(NamedTuple):
+    """Adds a change in z-scores to vectors, which go no further beyond the bounds than they are."""
+
+    drift: Tensor
+    unit: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __call__(self, vectors: Tensor, change: Tensor) -> Tensor:
+        moved = torch.addcmul(vectors + self.drift, self.unit, change)
+        return moved.clamp(self.low.minimum(vectors), self.high.maximum(vectors)).to(vectors.dtype)
 
 
 class Direct(Family, abstract=True):
@@ -174,17 +187,10 @@ class Direct(Family, abstract=True):
         error = upcast(guess[..., self.raw.places[key]] - truth[..., self.raw.places[key]])
         return (error / self.change_scale.deviation[self.raw.among_vectors(key)]).abs().mean(-1)
 
-    def _mover(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """Adds a change in z-scores to vectors, which stay within ten deviations of the data."""
-        drift, unit = self.change_scale.mean, self.change_scale.deviation
-        reach = 10 * self.scale.deviation
-        low, high = self.scale.mean - reach, self.scale.mean + reach
-
-        def move(vectors: Tensor, change: Tensor) -> Tensor:
-            moved = torch.addcmul(vectors + drift, unit, change)
-            return moved.clamp(low.minimum(vectors), high.maximum(vectors)).to(vectors.dtype)
-
-        return move
+    def _mover(self) -> Mover:
+        """Vectors stay within ten deviations of the data."""
+        mean, reach, change = self.scale.mean, 10 * self.scale.deviation, self.change_scale
+        return Mover(change.mean, change.deviation, mean - reach, mean + reach)
 
     def decode(self, features: Tensor) -> Any:
         return self.obs_space.unflatten(self.decode_keys(features, self.raw.places))

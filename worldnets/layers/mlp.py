@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldnets._base.private import has_global_hooks, has_hooks
 from worldnets._base.tensors import is_on_host
 from worldnets._base.twins import has_twin
 from worldnets.init import Scheme, output_scheme
@@ -299,27 +298,6 @@ class EnsembleMLP(FastModule):
 
         y = self._run_layers(x.reshape(members, math.prod(x.shape[1:-1]), self.input_dim), view)
         return y.reshape(*x.shape[:-1], self.output_dim)
-
-    def fixed(self) -> Callable[[Tensor], Tensor]:
-        """`forward` for rows `(N, input_dim)`, which is quicker to call many times."""
-        layers = list(self.layers)
-        kinds = {type(self), *map(type, layers)}
-        is_bare = kinds == {EnsembleMLP, EnsembleLinear, nn.Identity, nn.SiLU}
-        if (
-            not (self.fast and is_bare)
-            or has_global_hooks()
-            or any(map(has_hooks, [self, *layers]))
-        ):
-            return self
-        *hidden, last = ((x.bias[:, None], x.weight) for x in layers if type(x) is EnsembleLinear)
-
-        def run(x: Tensor) -> Tensor:
-            x = x.expand(self.members, -1, -1)
-            for bias, weight in hidden:
-                x = nn.functional.silu(torch.baddbmm(bias, x, weight), inplace=True)
-            return torch.baddbmm(last[0], x, last[1])
-
-        return run
 
     @has_twin
     def _run_layers(self, x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from worldnets._base.twins import has_twin
 from worldnets.layers.base import (
     Composite,
+    FastModule,
     as_size,
     as_sizes,
     check_image,
@@ -22,7 +24,13 @@ from worldnets.layers.factories import ModuleType, create_layer_with_args, per_l
 Norm = Callable[[int, int], nn.Module]  # from the channels and the condition's width
 
 
-class ZeroConv2d(nn.Conv2d):
+class _Conv(nn.Conv2d, FastModule):
+    @has_twin
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+
+class ZeroConv2d(_Conv):
     """A convolution whose weights start at 0, so that its branch starts silent."""
 
     def reset_parameters(self) -> None:
@@ -30,7 +38,7 @@ class ZeroConv2d(nn.Conv2d):
         nn.init.zeros_(self.weight)
 
 
-class _Down(nn.Conv2d):
+class _Down(_Conv):
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, 3, stride=2, padding=1)
 
@@ -46,7 +54,7 @@ class _Attention(Composite):
         super().__init__()
         self.heads = max(n for n in range(1, max(channels // 8, 1) + 1) if channels % n == 0)
         self.norm = nn.GroupNorm(groups_of(channels), channels)
-        self.qkv, self.out = nn.Conv2d(channels, 3 * channels, 1), ZeroConv2d(channels, channels, 1)
+        self.qkv, self.out = _Conv(channels, 3 * channels, 1), ZeroConv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(x)
@@ -55,7 +63,15 @@ class _Attention(Composite):
         return x + self.out(rearrange(mixed, "n a (h w) d -> n (a d) h w", h=x.shape[2]))
 
 
-class UNetBlock(Composite):
+class _Steered(FastModule):
+    activation: nn.Module
+
+    @has_twin
+    def _steer(self, norm: nn.Module, x: Tensor, condition: Tensor) -> Tensor:
+        return self.activation(norm(x, condition))
+
+
+class UNetBlock(_Steered):
     """A residual block of twice norm, activation and 3x3 convolution, and then perhaps attention.
 
     Args:
@@ -77,9 +93,9 @@ class UNetBlock(Composite):
         super().__init__()
         self.in_channels, self.condition_dim = in_channels, condition_dim
         is_level = in_channels == out_channels
-        self.skip = nn.Identity() if is_level else nn.Conv2d(in_channels, out_channels, 1)
+        self.skip = nn.Identity() if is_level else _Conv(in_channels, out_channels, 1)
         self.norm1 = norm(in_channels, condition_dim)
-        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, 1, 1)
+        self.conv1 = _Conv(in_channels, out_channels, 3, 1, 1)
         self.norm2 = norm(out_channels, condition_dim)
         self.conv2 = ZeroConv2d(out_channels, out_channels, 3, 1, 1)
         self.activation = create_layer_with_args(activation or nn.Identity, None)
@@ -88,8 +104,8 @@ class UNetBlock(Composite):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         check_image(self, x, self.in_channels)
         rows, condition = fold_images(x), condition.reshape(-1, condition.shape[-1])
-        y = self.conv1(self.activation(self.norm1(rows, condition)))
-        y = self.conv2(self.activation(self.norm2(y, condition)))
+        y = self.conv1(self._steer(self.norm1, rows, condition))
+        y = self.conv2(self._steer(self.norm2, y, condition))
         return unfold_images(self.attention(self.skip(rows) + y), x)
 
     def _example_inputs(self) -> tuple[object, ...]:
@@ -140,7 +156,7 @@ class UNet(Composite):
                 width, output, condition_dim, attention=attends, norm=norm, activation=activation
             )
 
-        self.stem = nn.Conv2d(in_channels, width := widths[0], 3, 1, 1)
+        self.stem = _Conv(in_channels, width := widths[0], 3, 1, 1)
         self.downs, self.descent = nn.ModuleList(), nn.ModuleList()
         skips: list[int] = []
         for level, (output, count, attends) in enumerate(zip(widths, counts, flags, strict=True)):
@@ -151,7 +167,7 @@ class UNet(Composite):
         self.middle = nn.ModuleList(block(width, width, middle_attention) for _ in range(middle))
         self.ups, self.ascent = nn.ModuleList(), nn.ModuleList()
         for level in reversed(range(len(widths) if up else 0)):
-            doubling = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, 1, 1))
+            doubling = nn.Sequential(nn.Upsample(scale_factor=2), _Conv(width, width, 3, 1, 1))
             self.ups.append(doubling if level < len(widths) - 1 else nn.Identity())
             self.ascent.append(blocks := nn.ModuleList())
             for output in [*[widths[level]] * counts[level], widths[max(level - 1, 0)]]:
@@ -177,20 +193,22 @@ class UNet(Composite):
             y = up(y)
             for block in blocks.children():
                 y = block(torch.cat((y, skips.pop()), 1), condition)
-        return unfold_images(y[..., :height, :width], x)
+        if y.shape[-2] > height or y.shape[-1] > width:  # a crop's gradient is not channels last
+            y = y[..., :height, :width]
+        return unfold_images(y, x)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)
 
 
-class _Stage(Composite):
+class _Stage(_Steered):
     def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, output, 3, stride, 1)
-        self.film = FiLM(output, condition_dim)
+        self.conv = _Conv(channels, output, 3, stride, 1)
+        self.film, self.activation = FiLM(output, condition_dim), nn.SiLU()
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return F.silu(self.film(self.conv(x), condition))
+        return self._steer(self.film, self.conv(x), condition)
 
 
 class Hourglass(Composite):

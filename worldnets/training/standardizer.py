@@ -1,7 +1,7 @@
 """Standardisation by the statistics of all the data that a model has trained on."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,17 @@ def _drawn_in(rows: Tensor, used: Tensor) -> Tensor:
     return rows.clamp(low - reach, high + reach)
 
 
+class Whitening(NamedTuple):
+    """A `Whitener` whose statistics are set."""
+
+    mean: Tensor  # (width)
+    matrix: Tensor  # (width, 2 width)
+    limit: float = _FARTHEST
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) @ self.matrix).to(x.dtype).clamp(-self.limit, self.limit)
+
+
 class Whitener(Standardizer):
     """`(*B, width)` to z-scores, followed by what is new in each, given those before it.
 
@@ -117,15 +128,11 @@ class Whitener(Standardizer):
             )
         self.correlation.copy_(correlation)
 
-    def fixed(self) -> Callable[[Tensor], Tensor]:
+    def fixed(self) -> Whitening:
         """`forward` at the present statistics, which is quicker to call many times."""
-        mean, deviation = self.mean, self.deviation
+        deviation = self.deviation
         both = torch.cat((torch.diag(1 / deviation), self.whitening.T / deviation[:, None]), 1)
-
-        def whiten(x: Tensor) -> Tensor:
-            return ((x - mean) @ both).to(x.dtype).clamp(-_FARTHEST, _FARTHEST)
-
-        return whiten
+        return Whitening(self.mean, both)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fixed()(x)

@@ -24,6 +24,8 @@ _SIGNATURES = {
     "matmul_packed": "gmk* gpkw gmn+ gmn+? gn?",
     "norm_act": "mn~ n n n mn~",
     "norm_act_backward": "mn~ n n n mn~ mn~ 3n",
+    "film": "fmn f2n fmn",
+    "film_backward": "fmn f2n fmn fmn f2n",
     "gates": "mg3n~ mgn mgn",
     "gates_backward": "mg3n~ mgn mgn mg3n~ mgn",
     "standard_gates": "m3n m3n mn mn",
@@ -41,6 +43,9 @@ _SIGNATURES = {
     "pool": "m2c2n~ mcn~ mcn#",
     "pool_backward": "mcn~ mcn# m2c2n~",
     "pooled_conv_backward": "mr2c2i okki mrco mrco# mr2c2i? tokki",
+    "rollout": "mkn mta r rs 4n ghw glw gwo go mtn gmto",
+    "winograd": "mrci oi33* o? mrco",
+    "winograd_backward": "mrci mrco t33io",
 }
 _DTYPES = {"~": None, "!": torch.bool, "#": torch.uint8, "%": torch.int64}
 
@@ -73,6 +78,11 @@ def panel_shape(columns: int) -> tuple[int, int]:
     """How many panels hold a packed matrix of that many columns, and their width."""
     width = _export("panel_width")()
     return -(-columns // width), width
+
+
+def lanes() -> int:
+    """The floats in one of this build's vectors."""
+    return _export("lanes")()
 
 
 def multiplies_bfloat16() -> bool:
@@ -111,7 +121,7 @@ def _arguments(
     name: str, steps: int, layouts: tuple[_Layout | None, ...], options: tuple[float, ...]
 ) -> tuple[str, "array[int]", list[int]]:
     """The export, its checked arguments without the threads and pointers, and where those go."""
-    sizes, described = {"1": 1, "2": 2, "3": 3}, []
+    sizes, described = {"1": 1, "2": 2, "3": 3, "4": 4}, []
     halved = layouts[0] is not None and layouts[0][0] == torch.bfloat16
     for place, (layout, wanted) in enumerate(zip(layouts, _signature(name), strict=True)):
         dtype = wanted.dtype or (torch.bfloat16 if halved else torch.float32)
@@ -125,7 +135,7 @@ def _arguments(
         described.append(found)
     if "p" in sizes and (sizes["p"], sizes["w"]) != panel_shape(sizes["n"]):
         raise RuntimeError(f"The kernel {name!r} was given a matrix that is not packed for it.")
-    scalars = 0, *list(sizes.values())[3:], *array("q", array("d", options).tobytes())
+    scalars = 0, *list(sizes.values())[4:], *array("q", array("d", options).tobytes())
     words, pointers = array("q", [word for value in scalars for word in (value, 0)]), []
     for found in described:
         pointers.append(len(words))

@@ -1,19 +1,12 @@
 // A product of float32 matrices of any strides, whose right side can be packed once and reused.
 // PER_WORD is 1, or 2 to compute in bfloat16. A `depth` counts words, and `k` counts values.
+#include "matmul.h"
 #include "pairs.h"
 
 namespace {
 
-constexpr int ROWS = 6, VECTORS = LANES == 16 ? 4 : 2;
-constexpr int PANEL = VECTORS * LANES;  // a tile of sums fills the vector registers
 // A block of the right side fits in the L2 cache, beside the next one and HEIGHT rows of sums.
 constexpr Index DEPTH = 256, WIDTH = 16 * LANES, BLOCK = DEPTH * WIDTH, HEIGHT = 264;
-
-struct Matrix {
-  float* data;
-  Index batch, row, col;  // strides
-  float* at(Index b, Index i, Index j) const { return data + b * batch + i * row + j * col; }
-};
 
 // Where a tile's sums go, and what is added to them.
 struct Target {
@@ -222,7 +215,7 @@ void pack(Index threads, Index batch, Index k, Index n, Index panels, Index, dou
 }
 
 // out = left right + add + bias, for left (batch, m, k) and right (batch, k, n), or from `pack`.
-// `add` and `bias` may be null.
+// Then `right.batch` is the gap between its matrices. `add` and `bias` may be null.
 template <int PER_WORD>
 void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left, Matrix right,
               bool packed, Matrix out, Matrix add, const float* bias) {
@@ -262,7 +255,7 @@ void multiply(Index threads, Index batch, Index m, Index k, Index n, Matrix left
       Index k0 = d0 * PER_WORD, values = std::min(depth * PER_WORD, k - k0);
       const float* weights = block;
       if (packed)
-        weights = right.data + (g * panels + j0 / PANEL) * step + d0 * PANEL;
+        weights = right.data + g * right.batch + (g * panels + j0 / PANEL) * step + d0 * PANEL;
       else
         (PAIRED ? to_paired_panels : to_panels)(right.at(g, k0, j0), right.row, right.col, values,
                                                 cols, block, step);
@@ -330,7 +323,17 @@ void matmul_packed(Index threads, Index batch, Index m, Index k, Index, Index, I
 
 }  // namespace
 
+void pack_alone(Index k, Index n, Matrix right, float* out) {
+  to_panels(right.data, right.row, right.col, k, n, out, k * PANEL);
+}
+
+void multiply_alone(Index batch, Index m, Index k, Index n, Matrix left, Matrix right, bool packed,
+                    Matrix out, Matrix add, const float* bias) {
+  multiply<1>(1, batch, m, k, n, left, right, packed, out, add, bias);
+}
+
 extern "C" int panel_width() { return PANEL; }
+extern "C" int lanes() { return LANES; }
 extern "C" int has_pairs() { return HAS_PAIRS; }
 EXPORT(pack)
 EXPORT(matmul)

@@ -132,6 +132,11 @@ void backward_rows(const Block block, Index rows, const float* x, const float* d
   }
 }
 
+constexpr std::array FORWARD{forward_rows<IDENTITY>, forward_rows<RELU>, forward_rows<SILU>,
+                             forward_rows<ELU>, forward_rows<MISH>, forward_rows<GELU>};
+constexpr std::array BACKWARD{backward_rows<IDENTITY>, backward_rows<RELU>, backward_rows<SILU>,
+                              backward_rows<ELU>, backward_rows<MISH>, backward_rows<GELU>};
+
 // Runs `work(inputs..., output)` on floats. Values in bfloat16 pass through the thread's memory.
 template <class Work>
 void as_floats(Index, const float* x, const float* dy, float* out, Work work) {
@@ -152,8 +157,7 @@ template <class Real>
 void norm_act(Index threads, Index rows, Index n, double norm, double activation, double eps,
               const Real* x, const float* bias, const float* gain, const float* shift, Real* y) {
   const Block block{n, Index(norm), float(eps), bias, gain, shift};
-  const auto run = std::array{forward_rows<IDENTITY>, forward_rows<RELU>, forward_rows<SILU>,
-                              forward_rows<ELU>, forward_rows<MISH>, forward_rows<GELU>}[Index(activation)];
+  const auto run = FORWARD[Index(activation)];
   Index group = group_size(n);
 #pragma omp parallel for num_threads(useful(threads, rows * n))
   for (Index first = 0; first < rows; first += group) {
@@ -169,8 +173,7 @@ void norm_act_backward(Index threads, Index rows, Index n, double norm, double a
                        double eps, const Real* x, const float* bias, const float* gain,
                        const float* shift, const Real* dy, Real* dx, float* sums) {
   const Block block{n, Index(norm), float(eps), bias, gain, shift};
-  const auto run = std::array{backward_rows<IDENTITY>, backward_rows<RELU>, backward_rows<SILU>,
-                              backward_rows<ELU>, backward_rows<MISH>, backward_rows<GELU>}[Index(activation)];
+  const auto run = BACKWARD[Index(activation)];
   // Fixed parts, added in order: the result does not depend on which thread takes which.
   Index parts = useful(threads, rows * n) * (1 + std::min<Index>(rows / 2048, 15));
   Index span = blocks(rows, parts), stride = 3 * n + 32, group = group_size(n);
@@ -191,7 +194,75 @@ void norm_act_backward(Index threads, Index rows, Index n, double norm, double a
     for (Index i = 0; i < 3 * n; i++) sums[i] += partial[part * stride + i];
 }
 
+// One frame (rows, n) under a group norm, if it has `groups`, and then `steer`'s scale and shift.
+struct Frame {
+  Index rows, n, groups;
+  std::vector<float> bias, scale, gain;
+  Block block;
+
+  Frame(Index rows, Index n, Index groups, float eps, const float* x, const float* steer)
+      : rows(rows), n(n), groups(groups), bias(n), scale(n, !groups), gain(n) {
+    if (groups) {
+      visit([&](Index i, Index at) { bias[i] -= x[at]; }), average(bias.data());
+      visit([&](Index i, Index at) { scale[i] += (x[at] + bias[i]) * (x[at] + bias[i]); });
+      average(scale.data());
+      for (float& each : scale) each = 1 / std::sqrt(each + eps);
+    }
+    for (Index i = 0; i < n; i++) gain[i] = scale[i] * (1 + steer[i]);
+    block = {n, NO_NORM, eps, bias.data(), gain.data(), steer + n};
+  }
+
+  template <class Visit>
+  INLINE void visit(Visit work) const {
+    for (Index at = 0; at < rows * n; at += n)
+#pragma omp simd
+      for (Index i = 0; i < n; i++) work(i, at + i);
+  }
+
+  // From each channel's sum over the rows to its group's mean.
+  void average(float* sums) const {
+    for (Index size = n / groups, i = 0; i + size <= n; i += size)
+      std::fill_n(sums + i, size, std::accumulate(sums + i, sums + i + size, 0.) / (rows * size));
+  }
+};
+
+void film(Index threads, Index frames, Index rows, Index n, double groups, double activation,
+          double eps, const float* x, const float* steer, float* y) {
+  Index parts = blocks(threads, frames), span = blocks(rows, parts), group = group_size(n);
+#pragma omp parallel for num_threads(useful(threads, frames * rows * n))
+  for (Index task = 0; task < frames * parts; task++) {
+    Index f = task / parts, first = f * rows + task % parts * span;
+    Frame frame(rows, n, groups, eps, x + f * rows * n, steer + 2 * f * n);
+    for (Index r = first, end = std::min(first + span, (f + 1) * rows); r < end; r += group)
+      FORWARD[Index(activation)](frame.block, std::min(group, end - r), x + r * n, y + r * n);
+  }
+}
+
+void film_backward(Index threads, Index frames, Index rows, Index n, double groups,
+                   double activation, double eps, const float* x, const float* steer,
+                   const float* dy, float* dx, float* dsteer) {
+#pragma omp parallel for num_threads(useful(threads, frames * rows * n))
+  for (Index f = 0; f < frames; f++) {
+    const float *in = x + f * rows * n, *grad = dy + f * rows * n;
+    Frame frame(rows, n, groups, eps, in, steer + 2 * f * n);
+    std::vector<float> sums(3 * n);
+    float *out = dx + f * rows * n, *level = sums.data(), *tilt = level + n;
+    for (Index r = 0, group = group_size(n); r < rows; r += group)
+      BACKWARD[Index(activation)](frame.block, std::min(group, rows - r), in + r * n, grad + r * n,
+                                  out + r * n, level);
+    for (Index i = 0; i < n; i++) {
+      dsteer[2 * f * n + i] = tilt[i] * frame.scale[i], dsteer[(2 * f + 1) * n + i] = sums[2 * n + i];
+      tilt[i] *= frame.gain[i] * frame.scale[i] * frame.scale[i];
+    }
+    if (!groups) continue;
+    frame.average(level), frame.average(tilt);
+    frame.visit([&](Index i, Index at) { out[at] -= level[i] + (in[at] + frame.bias[i]) * tilt[i]; });
+  }
+}
+
 }  // namespace
 
+EXPORT(film)
+EXPORT(film_backward)
 EXPORT_BOTH(norm_act)
 EXPORT_BOTH(norm_act_backward)

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -112,9 +114,9 @@ INLINE float hyperbolic_tangent(float x) {
 inline Index blocks(Index n, Index size) { return (n + size - 1) / size; }
 inline Index useful(Index threads, Index elements) { return elements < 8192 ? 1 : threads; }
 
-// The calling thread's own working memory, aligned to a cache line.
-inline float* scratch(Index floats) {
-  thread_local std::vector<float> buffer;
-  if (Index(buffer.size()) < floats + 16) buffer.resize(floats + 16);
-  return (float*)(((uintptr_t)buffer.data() + 63) / 64 * 64);
+// One of the calling thread's own pieces of working memory, aligned to a cache line.
+inline float* scratch(Index floats, int slot = 0) {
+  thread_local std::vector<float> buffers[4];
+  if (Index(buffers[slot].size()) < floats + 16) buffers[slot].resize(floats + 16);
+  return (float*)(((uintptr_t)buffers[slot].data() + 63) / 64 * 64);
 }

@@ -1,8 +1,8 @@
 """An ensemble of MLPs, each of which gives a normal distribution of the next change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,12 @@ from typing_extensions import Unpack
 from worldnets._base.settings import Settings
 from worldnets._base.states import expand
 from worldnets._base.tensors import noise_like
+from worldnets._base.twins import has_twin
 from worldnets.core.direct import Direct, Recent
 from worldnets.core.model import Draw, Trajectory
 from worldnets.core.parts import Losses, Parts, Steps, require_transitions
 from worldnets.functional import upcast
-from worldnets.layers.base import learns
+from worldnets.layers.base import FastModule, learns
 from worldnets.layers.mlp import EnsembleMLP
 from worldnets.observations.keys import flat_width
 from worldnets.spaces.batch import Batch
@@ -42,7 +43,13 @@ class Config(Settings):
     """Train and plan by the recipe for a laptop's CPU."""
 
 
-class PETS(Direct):
+class Rolled(NamedTuple):
+    vectors: Tensor  # (N, H, F)
+    guesses: Tensor  # (N, H, F or more): each step's change, and then its reward, in z-scores
+    outputs: Tensor  # (members, N, H, O)
+
+
+class PETS(Direct, FastModule):
     """Without `sample`, a step takes the mean of all members; with it, a draw from a random one.
 
     >>> from worldnets.spaces import Vector
@@ -96,21 +103,30 @@ class PETS(Direct):
         """Each member's means, log variances and logit of going on, `(members, *B, ...)`."""
         return upcast(outputs).split([self.normals] * 2 + [int(self.config.continuation)], -1)
 
-    def _imagine(self, state: Recent, codes: Tensor, draw: Draw, heads: bool = True) -> Trajectory:
-        """A search spends its time here, so the loop does only what the next step needs."""
-        width, size = self.raw.width, self.config.history
-        whiten, run, move = self.input_scale.fixed(), self.ensemble.fixed(), self._mover()
-        seen, outputs, guesses = list(state.history[..., :width].unbind(1)), [], []
+    @has_twin
+    def _roll(self, start: Tensor, codes: Tensor, draw: Draw) -> Rolled:
+        return self._roll_with(self.ensemble, start, codes, draw)
+
+    def _roll_with(
+        self, ensemble: Callable[[Tensor], Tensor], start: Tensor, codes: Tensor, draw: Draw
+    ) -> Rolled:
+        """From `start` `(N, K, F)`. A search spends its time in this loop."""
+        (size, width), whiten, move = start.shape[1:], self.input_scale.fixed(), self._mover()
+        seen, guesses, outputs = list(start.unbind(1)), [], []
         for action, held in zip(*(x.unbind(1) for x in self._split_code(codes)), strict=True):
             x = whiten(self._inputs(seen[-size:], action))
-            outputs.append(run(torch.cat((x, held), -1) if self._condition_dim else x))
+            outputs.append(ensemble(torch.cat((x, held), -1) if self._condition_dim else x))
             if draw.get("sample", True):
                 means, spreads, _ = self._split_outputs(outputs[-1])
                 guesses.append(_drawn(means, spreads, draw))
             else:
                 guesses.append(upcast(outputs[-1]).mean(0))
             seen.append(move(seen[-1], guesses[-1][:, :width]))
-        features = torch.stack(seen[size:], 1)
+        return Rolled(*(torch.stack(x, -2) for x in (seen[size:], guesses, outputs)))
+
+    def _imagine(self, state: Recent, codes: Tensor, draw: Draw, heads: bool = True) -> Trajectory:
+        width, size = self.raw.width, self.config.history
+        features, guess, outputs = self._roll(state.history[..., :width], codes, draw)
         if self._condition_dim:
             conditions = expand(state.features[:, width:], 1, codes.shape[1])
             features = torch.cat((features, conditions), -1)
@@ -118,8 +134,7 @@ class PETS(Direct):
         last = Recent(history, torch.cat((state.codes, codes.to(history.dtype)), 1)[:, -size:])
         if not heads:
             return Trajectory(features, last)
-        means, _, goes_on = self._split_outputs(torch.stack(outputs, -2))
-        guess = torch.stack(guesses, -2)
+        means, _, goes_on = self._split_outputs(outputs)
         doubt = (means - means.mean(0))[..., :width].square().mean((0, -1))
         reward = alive = None
         if self.config.reward:
