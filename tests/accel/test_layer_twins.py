@@ -103,7 +103,8 @@ def test_a_shape_that_takes_the_fourier_route_by_itself(path, monkeypatch, kind,
     monkeypatch.setattr(spectral, "convolve", lambda *args: made.append(1) or convolve(*args))
     net = kind(48, [48], conv, {"kernel_size": 5}, norm_layer=wn.RMSNorm, activation=nn.SiLU)
     assert_twins(net, path, both_ways((48, 48, side, side)))
-    assert bool(made) == (path.device == "cpu")
+    is_winograds = path.name == "native" and kind is wn.DeCNN  # folded, its kernel is 3x3
+    assert bool(made) == (path.device == "cpu" and not is_winograds)
 
 
 def test_a_nan_stays_in_its_own_frame(path, monkeypatch):

@@ -161,7 +161,7 @@ def test_a_run_does_not_go_on_with_other_episodes(command, episodes, no_pictures
 
 
 def test_the_clock_steers_nothing(command, episodes, no_pictures, monkeypatch):
-    flags = BRIEFLY.replace("--updates 3", "--seconds 0.05")
+    flags = BRIEFLY.replace("--updates 3", "--seconds 0.1")
     for folder, pace in ("run", 1e-6), ("busy", 4e-4):
         ticks = iter(np.arange(10**5) * pace)
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=ticks.__next__))

@@ -19,10 +19,10 @@ def by_singular_values(x):
     return (left * values[..., None, :] @ right).to(x.dtype)
 
 
-@pytest.mark.parametrize("shape", [(1, 8, 40), (3, 40, 8), (2, 16, 16), (1, 1, 5)])
+@pytest.mark.parametrize("shape", [(1, 8, 40), (3, 8, 9), (2, 16, 16), (1, 1, 5)])
 def test_each_singular_value_goes_through_the_quintic_five_times(shape):
-    x = torch.randn(shape) + 3
-    assert_close(orthogonalize(x), by_singular_values(x), atol=5e-3, rtol=0)
+    stacks = torch.randn(shape) + 3, 1e-4 * torch.randn(2, shape[1], 50)
+    assert_close(orthogonalize(*stacks), list(map(by_singular_values, stacks)), atol=5e-3, rtol=0)
 
 
 def test_matrices_follow_nesterovs_momentum_and_vectors_laprop():
@@ -72,7 +72,7 @@ def test_a_step_that_is_not_finite_changes_nothing(spoilt):
 def test_a_gradient_of_any_scale_gives_a_bounded_step(scale):
     torch.set_flush_denormal(True)  # as the command does
     try:
-        step = orthogonalize(scale * torch.rand(1, 64, 96))
+        (step,) = orthogonalize(scale * torch.rand(1, 64, 96))
     finally:
         torch.set_flush_denormal(False)
     assert torch.linalg.matrix_norm(step, 2) < 1.25

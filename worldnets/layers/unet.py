@@ -18,7 +18,7 @@ from worldnets.layers.base import (
     fold_images,
     unfold_images,
 )
-from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, groups_of
+from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, cropped, groups_of, padded
 from worldnets.layers.factories import ModuleType, create_layer_with_args, per_layer
 
 Norm = Callable[[int, int], nn.Module]  # from the channels and the condition's width
@@ -177,12 +177,9 @@ class UNet(Composite):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         check_image(self, x, self.in_channels)
-        (height, width), skips = x.shape[-2:], []
         y = self.stem(fold_images(x).contiguous(memory_format=torch.channels_last))
-        multiple = 2 ** max(len(self.ups) - 1, 0)
+        y, skips = padded(y, 2 ** max(len(self.ups) - 1, 0)), []
         condition = condition.reshape(-1, condition.shape[-1])
-        if height % multiple or width % multiple:
-            y = F.pad(y, (0, -width % multiple, 0, -height % multiple))
         for down, blocks in zip(self.downs, self.descent, strict=True):
             skips.append(y := down(y))
             for block in blocks.children():
@@ -193,9 +190,7 @@ class UNet(Composite):
             y = up(y)
             for block in blocks.children():
                 y = block(torch.cat((y, skips.pop()), 1), condition)
-        if y.shape[-2] > height or y.shape[-1] > width:  # a crop's gradient is not channels last
-            y = y[..., :height, :width]
-        return unfold_images(y, x)
+        return unfold_images(cropped(y, x) if self.ups else y, x)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)

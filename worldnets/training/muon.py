@@ -15,22 +15,27 @@ from worldnets.training.laprop import LaProp
 _QUINTIC = 3.4445, -4.775, 2.0315  # Jordan's: five rounds take most singular values to 0.7 ... 1.2
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """`(G, M, N)` with the same singular vectors, and singular values near 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.mT).mT
+def orthogonalize(*stacks: Tensor) -> list[Tensor]:
+    """Each `(G, M, N)` with the same singular vectors, and singular values near 1. They share M."""
     # The squares of a vanishing gradient underflow, and too small a norm makes the rounds diverge.
-    x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1)
+    scaled = [x / x.abs().amax((1, 2), keepdim=True).clamp(min=1e-30) for x in stacks]
+    gram = torch.cat([x @ x.mT for x in scaled])
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp(min=1)
     # Each round multiplies x by a polynomial of x x^T, so only (M, M) matrices need to take part.
-    (a, b, c), gram, total = _QUINTIC, x @ x.mT, torch.empty(0)
+    (a, b, c), gram, total = _QUINTIC, gram / squared_norm, torch.empty(0)
     for rounds_left in reversed(range(5)):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        total = factor if rounds_left == 4 else factor @ total
+        total = factor / squared_norm.sqrt() if rounds_left == 4 else factor.bmm(total)
         if rounds_left:
-            gram = factor @ gram @ factor
-    return total @ x
+            gram = factor.bmm(gram).bmm(factor)
+    return list(map(torch.bmm, total.split([x.shape[0] for x in scaled]), scaled))
+
+
+def _lying(x: Tensor) -> Tensor:
+    """A view of a contiguous weight as `(G, M, N)`, with M at most N."""
+    blocks = x if x.dim() == 3 else x.flatten(1)[None]
+    return blocks.mT if blocks.shape[1] > blocks.shape[2] else blocks
 
 
 class Muon(LaProp):
@@ -78,16 +83,13 @@ class Muon(LaProp):
         grads = [torch.where(finite, upcast(x), mean) for x, mean in zip(raw, momenta, strict=True)]
         each("lerp_", momenta, grads, 1 - beta)
         each("lerp_", grads, momenta, beta)
-        alike = defaultdict(list)  # matrices of one shape share their products
-        for grad in (x for x in grads if x.numel()):
-            blocks = grad if grad.dim() == 3 else grad.flatten(1)[None]
-            alike[blocks.shape].append((grad, blocks))
-        for shape, pairs in alike.items():
-            steps = (
-                orthogonalize(torch.cat([blocks for _, blocks in pairs])) * max(shape[1:]) ** 0.5
-            )
-            for (grad, _), step in zip(pairs, steps.split(shape[0]), strict=True):
-                grad.copy_(step.reshape(grad.shape))
+        grads = [x.contiguous() for x in grads]
+        alike = defaultdict(list)  # matrices of one height share their products
+        for blocks in (_lying(x) for x in grads if x.numel()):
+            alike[blocks.shape[1]].append(blocks)
+        for stacks in alike.values():
+            for blocks, step in zip(stacks, orthogonalize(*stacks), strict=True):
+                blocks.copy_(step * blocks.shape[2] ** 0.5)
         if decay := group.get("weight_decay"):
             each("add_", grads, [upcast(x) for x in weights], alpha=decay)
         return grads, torch.ones_like(done)

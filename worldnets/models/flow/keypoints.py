@@ -41,6 +41,6 @@ class Keypoints(Composite):
 
     def loss(self, spots: Tensor, change: Tensor) -> Tensor:
         """`(*B)`: the cross-entropy of `spots`, as a mixture, with a frame's squared `change`."""
-        density = (spots * self.sharpness).mean(-3) + 0.05
+        density = (spots * (self.sharpness / spots.shape[-3])).sum(-3) + 0.05
         motion = upcast(change).square().sum(-3)
         return -(motion * density.log()).sum((-2, -1)) / (motion.sum((-2, -1)) + 1e-3)
