@@ -1,4 +1,4 @@
-"""Run every registered model on the same tasks with default settings, and publish the table.
+"""Run each task's models with default settings, and publish the table.
 
 Each figure goes into scoreboard.csv at once, and what that file holds is not run again: delete rows
 to repeat them.
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import scoreboard_page
 from scoreboard_page import FIELDS, TABLE, read
-from scoreboard_tasks import TASKS, applies, sources
+from scoreboard_tasks import MODELS, TASKS, sources
 from timing import WARM_ALLOCATOR, cpu_name
 
 import worldnets as wn
@@ -62,7 +62,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--tasks", nargs="*", choices=TASKS, default=list(TASKS), help="none only draws")
-    add("--models", nargs="+", choices=wn.list_models(), default=wn.list_models())
+    add("--models", nargs="+", choices=wn.list_models(), help="in place of each task's own")
     add("--robot", type=Path, help="a LeRobot dataset; without it that task is left")
     add("--pusht", type=Path, help="Diffusion Policy's PushT zarr; without it its tasks are left")
     add("--every-seed", action="store_true", help="for the long runs too")
@@ -78,7 +78,7 @@ def main(argv=None):
     needs = {"robot": args.robot, "pusht": args.pusht, "goals": args.pusht}
     for task in (tasks := [task for task in args.tasks if needs.get(task, True)]):
         sources(task, args.runs)
-    cells = [(task, model) for task in tasks for model in args.models if applies(task, model)]
+    cells = [(task, model) for task in tasks for model in args.models or MODELS[task]]
     failures, options = [], (args.runs, args.table, args.every_seed)
     for is_timed, jobs in (False, args.jobs), (True, 1):
         with ThreadPoolExecutor(jobs) as pool:

@@ -80,7 +80,7 @@ def text(found, column):
     if not found:
         return ""
     mean, low, high = (format(f(found), column.style) for f in (statistics.mean, min, max))
-    return f"{mean} ({low} to {high})" if low != high and column != CPU else mean
+    return f"{mean} ({low} to {high})" if len(found) > 1 and column != CPU else mean
 
 
 def markdown(rows):

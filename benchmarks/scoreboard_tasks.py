@@ -14,6 +14,7 @@ import gymnasium
 import numpy as np
 import torch
 
+import worldnets as wn
 from worldnets.run import cli
 from worldnets.run.folder import has_save, read_metrics
 
@@ -22,7 +23,6 @@ import memory
 import two_rooms
 
 DELAYS, RECALLED = (4, 8, 16, 32, 64, 128), 0.9
-RECURRENT = "dreamer_v3", "transformer", "state_space", "r2dreamer", "dreamer4"
 
 
 def command(arguments, model, seed, folder):
@@ -97,16 +97,6 @@ def random_return(name, episodes=50):
     return total / episodes
 
 
-def applies(task, model):
-    if task in ("robot", "pusht", "rooms"):
-        return model not in ("pets", "tdmpc2")  # these decode no frames
-    if task == "goals":
-        return model not in ("flow", "diamond", "dino_wm")  # these need frames
-    if task == "memory":
-        return model in RECURRENT
-    return task == "cost" or model in (*RECURRENT, "tdmpc2", "pets")
-
-
 SMALL = "--resize 48 --context 2"
 TASKS = {
     "robot": partial(predict, "robot", f"--stride 5 {SMALL}"),
@@ -117,6 +107,17 @@ TASKS = {
     "swing-up": partial(control, "Pendulum-v1", 8000),
     "cartpole": partial(control, "CartPole-v1", 24000),
     "cost": lambda model, seed, folder: families.cost(model),
+}
+CORES = "dreamer_v3", "transformer", "state_space"
+MODELS = {
+    "robot": ("flow", "diamond", "dreamer_v3", "lewm"),
+    "pusht": ("flow", "diamond", "dreamer_v3", "lewm"),
+    "goals": ("pets", "tdmpc2", "dreamer_v3", "lewm"),
+    "rooms": ("diamond", "dreamer_v3", "lewm"),
+    "memory": CORES,
+    "swing-up": (*CORES, "r2dreamer", "dreamer4", "tdmpc2", "pets"),
+    "cartpole": (*CORES, "r2dreamer"),
+    "cost": wn.list_models(),
 }
 
 if __name__ == "__main__":

@@ -22,6 +22,14 @@ def test_the_page_is_what_the_table_gives(board):
     assert all(f"`{name}`" in shown for name in wn.list_models())
 
 
+def test_the_table_has_every_cell_and_every_seed_of_the_quick_ones(board, tmp_path, monkeypatch):
+    monkeypatch.delattr(board, "subprocess")  # so a missing run cannot start
+    for task, models in board.MODELS.items():
+        assert {row["model"] for row in board.read(board.TABLE) if row["task"] == task} == {*models}
+        for model in models:
+            board.fill(task, model, tmp_path, board.TABLE, every_seed=False)
+
+
 def test_a_table_has_the_models_that_ran_their_range_and_the_baseline(board):
     cell = {"task": "cartpole", "model": "dreamer_v3", "cpu": "any"}
     figures = [("return", "500"), ("return", "440"), ("return", "470"), ("random", "22")]

@@ -295,11 +295,17 @@ def test_an_update_compiles_whole_and_only_once():
 
 
 @pytest.mark.parametrize(
-    ("size", "actions", "weight"),
-    [("tiny", Discrete(3), 1e-2), ("tiny", ACTIONS, 1e-2), ("1m", Discrete(3), 3e-4)],
+    ("name", "size", "actions", "weight"),
+    [
+        ("dreamer_v3", "tiny", Discrete(3), 1e-2),
+        ("dreamer_v3", "tiny", ACTIONS, 1e-2),
+        ("dreamer_v3", "1m", Discrete(3), 3e-4),
+        ("r2dreamer", "tiny", Discrete(3), 1e-2),
+        ("r2dreamer", "tiny", ACTIONS, 3e-4),
+    ],
 )
-def test_only_a_tiny_agent_departs_from_the_papers_entropy(size, actions, weight):
-    model = wn.create_model("dreamer_v3", Vector(2), actions, size)
+def test_only_a_tiny_agent_departs_from_the_papers_entropy(name, size, actions, weight):
+    model = wn.create_model(name, Vector(2), actions, size)
     assert wn.Dreamer(model).entropy_weight == weight
     assert wn.Dreamer(model, entropy_weight=0.0).entropy_weight == 0
 

@@ -138,7 +138,7 @@ def test_a_perfect_model_is_told_from_one_that_ignores_the_actions():
     # A random walk's variance grows by 1 a step, and that between two walks by 2.
     assert report.errors["obs"]["last_value"].tolist() == pytest.approx([1, 2, 3], rel=0.2)
     assert report.errors["obs"]["shuffled_actions"].tolist() == pytest.approx([2, 4, 6], rel=0.2)
-    assert "obs beats both baselines (0.00 of" in str(report) and "uses the actions" in str(report)
+    assert "obs beats both baselines (0 of" in str(report) and "uses the actions" in str(report)
 
     model.rssm.core.forward = lambda deter, stoch, action: deter + 1
     words = str(wn.evaluate(model, replay, context=1, horizon=3))

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from worldnets.evaluation.report import USES_ACTIONS, Report
+from worldnets.evaluation.report import USES_ACTIONS, Report, share
 
 _CLEARLY = 0.9  # an error below this fraction of the baseline's is more than noise
 
@@ -64,7 +64,9 @@ def _of_key(key: str, held_out: Report, overfitted: dict[str, float]) -> list[Fi
     if not math.isfinite(ratio):
         text = f"A baseline is exact for {name}, which never changes. Leave it out (--keys)."
         return [Finding("constant", key, text)]
-    against = f"both trivial baselines on {name}: its error is {ratio:.2f} times the better one's."
+    against = (
+        f"both trivial baselines on {name}: its error is {share(ratio)} times the better one's."
+    )
     # More training would mend the other faults, but worsen that one.
     more = "Record more episodes" if overfitted else "Train longer (--updates)"
     advice = None
@@ -80,11 +82,15 @@ def _of_key(key: str, held_out: Report, overfitted: dict[str, float]) -> list[Fi
         findings, advice = [Finding("loses", key, f"The model does not beat {against}")], f"{more}."
     seen = errors["reconstruction"] * ratio / max(errors["prediction"], 1e-300)
     if key.startswith("obs") and ratio > _CLEARLY and seen < 0.5:
-        text = f"It reconstructs {name}, at {seen:.2f} times that error, but does not predict it."
+        text = (
+            f"It reconstructs {name}, at {share(seen)} times that error, but does not predict it."
+        )
         findings.append(Finding("only reconstructs", key, text))
         advice = f"{more}, or add the keys that tell what happens next."
     if key in overfitted:
-        text = f"It overfits {name}: that ratio is {overfitted[key]:.2f} on its training episodes."
+        text = (
+            f"It overfits {name}: that ratio is {share(overfitted[key])} on its training episodes."
+        )
         findings.append(Finding("overfits", key, text))
         advice = f"{more}."
     *others, last = findings

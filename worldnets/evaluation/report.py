@@ -20,6 +20,11 @@ from worldnets.spaces.batch import Batch
 USES_ACTIONS = 1.1  # the least factor by which shuffled actions must raise the error
 
 
+def share(ratio: float) -> str:
+    """With two decimals, or more if those would show 0."""
+    return f"{ratio:.2f}" if ratio >= 0.005 else f"{ratio:.1g}"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """What `wn.evaluate` returns. Printing it gives a table; the pictures need an extra."""
@@ -96,7 +101,7 @@ class Report:
             quality = "is barely better than the mean frame"
         actions = "uses the actions" if shuffled > USES_ACTIONS * error else "ignores the actions"
         factor = f" (shuffled: {shuffled / error:.2f} times the error)" if error else ""
-        return f"{quality} ({ratio:.2f} of the better one's error), and {actions}{factor}"
+        return f"{quality} ({share(ratio)} of the better one's error), and {actions}{factor}"
 
     def __repr__(self) -> str:
         rows = [["", *(kind.replace("_", " ") for kind in next(iter(self.errors.values())))]]

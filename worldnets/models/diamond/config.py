@@ -73,6 +73,10 @@ SIZES: dict[str, dict[str, Any]] = {
         "sigma_median": 2.0,
         "targets": 1,
     }
+    | {
+        "steps": 2,
+        "sigma_min": 1.0,
+    }  # it seldom learns at lower levels, where it would add a pattern
     | {"judge_width": 16, "judge_channels": (8, 16), "judge_depths": (1, 1), "memory": 64}
     | {"bins": 63, "tiny": True},
     "published": {},
