@@ -14,7 +14,7 @@ from tests.io.tiny import scrambled
 from worldnets.accel import kernels, native, unet, winograd
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="needs a C++ compiler")
-NATIVE, JOBS = Path("native"), ["convolution", "norm"]
+NATIVE, JOBS = Path("native"), ["convolution", "block"]
 sides, widths = st.integers(1, 14), st.sampled_from([16, 17, 40, 67])
 
 

@@ -63,15 +63,7 @@ class _Attention(Composite):
         return x + self.out(rearrange(mixed, "n a (h w) d -> n (a d) h w", h=x.shape[2]))
 
 
-class _Steered(FastModule):
-    activation: nn.Module
-
-    @has_twin
-    def _steer(self, norm: nn.Module, x: Tensor, condition: Tensor) -> Tensor:
-        return self.activation(norm(x, condition))
-
-
-class UNetBlock(_Steered):
+class UNetBlock(FastModule):
     """A residual block of twice norm, activation and 3x3 convolution, and then perhaps attention.
 
     Args:
@@ -103,10 +95,13 @@ class UNetBlock(_Steered):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         check_image(self, x, self.in_channels)
-        rows, condition = fold_images(x), condition.reshape(-1, condition.shape[-1])
-        y = self.conv1(self._steer(self.norm1, rows, condition))
-        y = self.conv2(self._steer(self.norm2, y, condition))
-        return unfold_images(self.attention(self.skip(rows) + y), x)
+        y = self._residual(fold_images(x), condition.reshape(-1, condition.shape[-1]))
+        return unfold_images(self.attention(y), x)
+
+    @has_twin
+    def _residual(self, x: Tensor, condition: Tensor) -> Tensor:
+        y = self.conv1(self.activation(self.norm1(x, condition)))
+        return self.skip(x) + self.conv2(self.activation(self.norm2(y, condition)))
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 8, 8)), self._zeros(self.condition_dim)
@@ -196,14 +191,14 @@ class UNet(Composite):
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)
 
 
-class _Stage(_Steered):
+class _Stage(Composite):
     def __init__(self, channels: int, output: int, condition_dim: int, stride: int = 1) -> None:
         super().__init__()
         self.conv = _Conv(channels, output, 3, stride, 1)
-        self.film, self.activation = FiLM(output, condition_dim), nn.SiLU()
+        self.film = FiLM(output, condition_dim)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return self._steer(self.film, self.conv(x), condition)
+        return F.silu(self.film(self.conv(x), condition))
 
 
 class Hourglass(Composite):

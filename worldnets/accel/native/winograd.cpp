@@ -94,13 +94,17 @@ constexpr Index CHUNK = 16 * ROWS;  // tiles, whose points stay in cache from on
 void winograd(Index threads, Index frames, Index rows, Index cols, Index inputs, Index outputs,
               double flipped, float* x, float* weight, Index per_output, Index per_input, Index per_row,
               Index per_col, const float* bias, float* y) {
-  Index size = inputs * blocks(outputs, PANEL) * PANEL;
+  Index panel = inputs * PANEL, size = blocks(outputs, PANEL) * panel;
   Matrix packed = points(1, 1, size);
-  Frames taps{scratch(9 * size, 2), 1, 3, 3, size};
-  for (int i = 0; i < 9; i++)
-    pack_alone(inputs, outputs, {weight + i / 3 * per_row + i % 3 * per_col, 0, per_input, per_output},
-               taps.data + (flipped ? 8 - i : i) * size);
-  transform<3, false, from_taps>(taps, packed);
+#pragma omp parallel for num_threads(threads)
+  for (Index first = 0; first < outputs; first += PANEL) {
+    Frames taps{scratch(9 * panel, 2), 1, 3, 3, panel};
+    for (int i = 0; i < 9; i++) {
+      Matrix tap{weight + first * per_output + i / 3 * per_row + i % 3 * per_col, 0, per_input, per_output};
+      pack_alone(inputs, std::min<Index>(PANEL, outputs - first), tap, taps.data + (flipped ? 8 - i : i) * panel);
+    }
+    transform<3, false, from_taps>(taps, {packed.data + first * inputs, packed.batch});
+  }
   Frames in{x, frames, rows, cols, inputs}, out{y, frames, rows, cols, outputs};
   Index tiles = in.tiles(), chunk = blocks(tiles, blocks(tiles, CHUNK * threads) * threads);
 #pragma omp parallel for num_threads(threads)
