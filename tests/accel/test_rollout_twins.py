@@ -8,7 +8,7 @@ from torch import nn
 
 import worldnets as wn
 from tests.accel.conftest import Path
-from tests.accel.twins import ACTIONS, actions_for, assert_twins, weighted
+from tests.accel.twins import ACTIONS, actions_for, assert_twins, on_threads, weighted
 from tests.io.tiny import scrambled
 from worldnets.accel import native
 
@@ -48,7 +48,9 @@ def imagine(model, rows=7, scale=1, sample=False):
 )
 def test_a_search_runs_natively(sizes, conditions, rows, scale):
     job = torch.no_grad()(lambda model: imagine(model, rows, scale))
-    assert_twins(pets(**sizes, conditions=conditions), Path("native"), job, ran=["rollout"])
+    model = pets(**sizes, conditions=conditions)
+    with on_threads(2 if rows == 600 else 1):
+        assert_twins(model, Path("native"), job, ran=["rollout"])
 
 
 @pytest.mark.parametrize("name", ["default", pytest.param("native", marks=needs_compiler)])

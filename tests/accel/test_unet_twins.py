@@ -9,7 +9,7 @@ from torch import nn
 
 import worldnets as wn
 from tests.accel.conftest import Path
-from tests.accel.twins import assert_close, assert_twins, kernels_of, weighted
+from tests.accel.twins import assert_close, assert_twins, kernels_of, on_threads, weighted
 from tests.io.tiny import scrambled
 from worldnets.accel import kernels, native, unet, winograd
 
@@ -41,7 +41,10 @@ def test_the_convolution_equals_torchs_in_float64(frames, rows, cols, inputs, ou
         y = F.conv2d(x.movedim(3, 1).double(), weight.double(), bias.double(), padding=1)
         return y.movedim(1, 3).float()
 
-    assert_close(*(with_gradients(f, given, grad) for f in (winograd.convolve, exact)), 1e-5)
+    wanted = with_gradients(exact, given, grad)
+    for threads in 1, 3:
+        with on_threads(threads):
+            assert_close(with_gradients(winograd.convolve, given, grad), wanted, 1e-5)
 
 
 @given(st.integers(1, 3), st.integers(2, 90), st.integers(0, 3), st.sampled_from(["silu", "gelu"]))
@@ -56,7 +59,8 @@ def test_film_equals_its_formula_far_from_zero(frames, pixels, groups, activatio
         return getattr(F, activation)(x * (1 + scale) + shift).flatten(1).float()
 
     film = kernels.Film(18, groups, activation)
-    found = with_gradients(lambda *inputs: film(True, *inputs), given, grad.flatten(1))
+    with on_threads(2):
+        found = with_gradients(lambda *inputs: film(True, *inputs), given, grad.flatten(1))
     assert_close(found, with_gradients(exact, given, grad.flatten(1)))
 
 

@@ -99,6 +99,16 @@ def running(path, jobs, word=None):
     assert launched or is_bare or not jobs or word != "native"
 
 
+@contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def kernels_of(job):
     launched, export = [], calls._export
     with pytest.MonkeyPatch.context() as patch:

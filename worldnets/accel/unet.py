@@ -30,7 +30,7 @@ def _require_native(owner: FastModule, x: Tensor) -> None:
         raise Unfit("only the native kernels have a twin, in float32")
 
 
-def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     layer = stack.Layer(Tail(), weight.flatten(1), bias, None, None)
     return stack.run([layer], x.flatten(0, 2), rounds=False).unflatten(0, x.shape[:3])
 

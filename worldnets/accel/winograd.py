@@ -22,6 +22,8 @@ def pays(weight: Tensor, frames: int, size: tuple[int, ...]) -> bool:
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool = False) -> Tensor:
+    if min(weight.shape[:2]) < native.lanes():
+        raise RuntimeError(f"The kernel cannot take a weight as narrow as {tuple(weight.shape)}.")
     y = x.new_empty(*x.shape[:3], weight.shape[0])
     native.call("winograd", x, weight, bias, y, options=(flipped,))
     return y

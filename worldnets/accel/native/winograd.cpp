@@ -52,13 +52,14 @@ Matrix points(int slot, Index rows, Index cols) {
 }
 
 // Between `count` tiles of SIDE x SIDE pixels, from number `first` on, and the rows of `points`.
+// The image must have at least LANES channels.
 template <int SIDE, bool WRITES, Line (*along)(Line)>
 void transform(Frames image, Matrix points, Index first = 0, Index count = 1, const float* bias = nullptr) {
   constexpr int IN = WRITES ? 6 : SIDE, OUT = WRITES ? SIDE : 6, MARGIN = SIDE == 6;
   const Index down = blocks(image.rows, 4), across = blocks(image.cols, 4), channels = image.channels;
   float *outside = scratch(channels), *pixel[SIDE][SIDE];  // stands in for pixels beyond the edge
   std::fill_n(outside, channels, 0.f);
-  for (Index t = 0; t < count && channels >= LANES; t++) {
+  for (Index t = 0; t < count; t++) {
     Index tile = first + t, frame = tile / across / down;
     Index top = tile / across % down * 4 - MARGIN, left = tile % across * 4 - MARGIN;
     each<SIDE, SIDE>([&](int i, int j) INLINED {
@@ -90,7 +91,8 @@ void transform(Frames image, Matrix points, Index first = 0, Index count = 1, co
 
 constexpr Index CHUNK = 16 * ROWS;  // tiles, whose points stay in cache from one stage to the next
 
-// To the transforms, a weight is one frame of 3x3 pixels with very many channels.
+// To the transforms, a weight is one frame of 3x3 pixels with very many channels. `flipped` turns
+// it half around, as the input's gradient needs it.
 void winograd(Index threads, Index frames, Index rows, Index cols, Index inputs, Index outputs,
               double flipped, float* x, float* weight, Index per_output, Index per_input, Index per_row,
               Index per_col, const float* bias, float* y) {
@@ -100,8 +102,9 @@ void winograd(Index threads, Index frames, Index rows, Index cols, Index inputs,
   for (Index first = 0; first < outputs; first += PANEL) {
     Frames taps{scratch(9 * panel, 2), 1, 3, 3, panel};
     for (int i = 0; i < 9; i++) {
-      Matrix tap{weight + first * per_output + i / 3 * per_row + i % 3 * per_col, 0, per_input, per_output};
-      pack_alone(inputs, std::min<Index>(PANEL, outputs - first), tap, taps.data + (flipped ? 8 - i : i) * panel);
+      float* tap = weight + first * per_output + i / 3 * per_row + i % 3 * per_col;
+      pack_alone(inputs, std::min<Index>(PANEL, outputs - first), {tap, 0, per_input, per_output},
+                 taps.data + (flipped ? 8 - i : i) * panel);
     }
     transform<3, false, from_taps>(taps, {packed.data + first * inputs, packed.batch});
   }
