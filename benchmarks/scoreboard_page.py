@@ -80,7 +80,11 @@ def text(found, column):
     if not found:
         return ""
     mean, low, high = (format(f(found), column.style) for f in (statistics.mean, min, max))
-    return f"{mean} ({low} to {high})" if len(found) > 1 and column != CPU else mean
+    return (
+        f"{mean} ({low} to {high})"
+        if len(found) > 1 and column not in (CPU, PSNR, SHUFFLED)
+        else mean
+    )
 
 
 def markdown(rows):

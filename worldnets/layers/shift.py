@@ -19,13 +19,13 @@ def random_shift(images: Tensor, pad: int = 3, generator: torch.Generator | None
     """
     if images.dim() < 3:
         raise ValueError(f"random_shift expects shape (..., C, H, W), got {tuple(images.shape)}.")
-    pad, count = as_size(pad, "pad", 0), math.prod(images.shape[:-3])
-    draws = noise_like(torch.rand, images.new_empty(2, count, dtype=torch.float32), generator)
-    down, right = ((draws * (2 * pad + 1)).long() - pad)[..., None, None]
-    pixels, (height, width) = images.movedim(-3, -1), images.shape[-2:]
-    frames, rows, columns = (torch.arange(n, device=images.device) for n in (count, height, width))
-    rows = frames[:, None, None] * height + (rows[:, None] + down).clamp(0, height - 1)
-    sources = rows * width + (columns + right).clamp(0, width - 1)
-    return (
-        pixels.flatten(0, -2).index_select(0, sources.flatten()).view(pixels.shape).movedim(-1, -3)
+    pad, lead = as_size(pad, "pad", 0), images.shape[:-3]
+    draws = noise_like(
+        torch.rand, images.new_empty(2, math.prod(lead), dtype=torch.float32), generator
     )
+    down, right = ((draws * (2 * pad + 1)).long() - pad).reshape(2, *lead, 1, 1, 1)
+    height, width = (torch.arange(side, device=images.device) for side in images.shape[-2:])
+    rows = (height[:, None] + down).clamp(0, len(height) - 1)
+    columns = (width + right).clamp(0, len(width) - 1)
+    pixels, sources = images.flatten(-2), (rows * len(width) + columns).flatten(-2)
+    return pixels.gather(-1, sources.expand_as(pixels)).view(images.shape)
