@@ -14,7 +14,6 @@ void rollout(Index threads, Index rows, Index size, Index n, Index steps, Index 
   const Index padded = blocks(width, PANEL) * PANEL;
   const float *drift = mover, *unit = drift + n, *low = unit + n, *high = low + n, edge = limit;
   auto top = [&](Index layer) { return layer ? inputs + (layer - 1) * width : 0; };
-  if (top(layers) != height || read > raw || n > outs) __builtin_trap();
   float* packed = scratch(members * height * padded, 1);
   for (Index g = 0; g < members; g++)
     for (Index l = 0, at = g * height; l < layers; l++)

@@ -1,5 +1,7 @@
 """The twins of a rollout: without the modules' calls, or natively. Importing registers them."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,15 +13,18 @@ from worldnets.layers.linear import EnsembleLinear
 from worldnets.models.pets.model import PETS, Rolled
 
 
-def _layers(model: PETS, inputs: int) -> tuple[list[Tensor], list[Tensor]]:
-    """The weights and the biases, if they are as the model builds them."""
+def _layers(model: PETS, start: Tensor, codes: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The weights and the biases, if they are as the model builds them for these inputs."""
     ensemble, config = model.ensemble, model.config
     gate.stock_class(ensemble)
     kinds = [gate.stock_class(layer) for layer in ensemble.layers]
     linears = [layer for layer in ensemble.layers if isinstance(layer, EnsembleLinear)]
     hidden = [EnsembleLinear, nn.Identity, nn.Identity, nn.SiLU] * config.layers
-    widths = [inputs] + [config.width] * config.layers
-    if kinds != [*hidden, EnsembleLinear] or [x.weight.shape[1] for x in linears] != widths:
+    read = start.shape[1:].numel() + codes.shape[2] - model._condition_dim
+    widths = 2 * read + model._condition_dim, *[config.width] * config.layers
+    outputs = 2 * model.normals + config.continuation
+    fits = [x.weight.shape[1:] for x in linears] == list(pairwise((*widths, outputs)))
+    if not fits or kinds != [*hidden, EnsembleLinear] or model.input_scale.mean.shape != (read,):
         raise Unfit("its ensemble was changed")
     return [x.weight for x in linears], [x.bias for x in linears]
 
@@ -30,25 +35,15 @@ def _natively(
     (mean, matrix, limit), lead = model.input_scale.fixed(), codes.shape[:2]
     vectors = start.new_empty(*lead, start.shape[2])
     outputs = start.new_empty(biases[-1].shape[0], *lead, biases[-1].shape[1])
-    hidden = torch.cat(weights[:-1], 1), torch.stack(biases[:-1], 1)
-    given = (
-        start,
-        codes,
-        mean,
-        matrix,
-        torch.stack(model._mover()),
-        *hidden,
-        weights[-1],
-        biases[-1],
-    )
+    layers = torch.cat(weights[:-1], 1), torch.stack(biases[:-1], 1), weights[-1], biases[-1]
+    given = start, codes, mean, matrix, torch.stack(model._mover()), *layers
     native.call("rollout", *(x.contiguous() for x in given), vectors, outputs, options=(limit,))
     return Rolled(vectors, outputs.mean(0), outputs)
 
 
 def _plan(model: PETS, start: Tensor, codes: Tensor, draw: Draw) -> Plan[Rolled]:
     gate.require_eager(codes)
-    read = start.shape[1:].numel() + codes.shape[2] - model._condition_dim
-    weights, biases = _layers(model, 2 * read + model._condition_dim)
+    weights, biases = _layers(model, start, codes)
     engine = gate.choose_engine(model, start, (codes, *weights, *biases), codes.shape[0])
     is_search = not (torch.is_grad_enabled() or draw.get("sample", True))
     if is_search and engine.native and engine.output_dtype == start.dtype and len(weights) > 1:
