@@ -67,11 +67,11 @@ def race(rounds):
         "plain": lambda: plain(obs, goal),
         "default": ours(False, decay=1),
         "accelerated": ours(True, decay=1),
-        "default, with ICEM's decay": ours(False),
+        "accelerated, with ICEM's decay": ours(True),
     }
     times = milliseconds(jobs, "cpu", rounds)
     for name, each in times.items():
-        print(f"{name:28} {each:6.1f} ms {times['plain'] / each:5.2f}x")
+        print(f"{name:32} {each:6.1f} ms {times['plain'] / each:5.2f}x")
 
 
 def deadlines(steps):
