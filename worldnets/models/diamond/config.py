@@ -66,17 +66,9 @@ class Config(Settings):
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"history": 2, "width": 64, "channels": (24, 32), "depths": (1, 1), "patch": 4}
-    | {
-        "residual": True,
-        "sigma_data": 0.25,
-        "sigma_offset": 0.05,
-        "sigma_median": 2.0,
-        "targets": 1,
-    }
-    | {
-        "steps": 2,
-        "sigma_min": 1.0,
-    }  # it seldom learns at lower levels, where it would add a pattern
+    | {"residual": True, "sigma_data": 0.25, "sigma_offset": 0.05, "sigma_median": 2.0}
+    # It seldom learns at levels below 1, where sampling would add a pattern.
+    | {"targets": 1, "steps": 2, "sigma_min": 1.0}
     | {"judge_width": 16, "judge_channels": (8, 16), "judge_depths": (1, 1), "memory": 64}
     | {"bins": 63, "tiny": True},
     "published": {},
