@@ -129,6 +129,13 @@ def weights_of(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     return weight, bias
 
 
+def require_ordinary(weights: Iterable[Tensor], dtype: torch.dtype, device: torch.device) -> None:
+    """Each weight must be plain numbers of that dtype, on that device."""
+    for weight in weights:
+        if not has_own_memory(weight) or (weight.dtype, weight.device) != (dtype, device):
+            raise Unfit(f"a weight is not an ordinary {dtype} tensor on {device}")
+
+
 class Engine(NamedTuple):
     """How a twin computes."""
 
@@ -151,9 +158,7 @@ def choose_engine(owner: FastModule, x: Tensor, weights: Iterable[Tensor], rows:
     """The engine for products of `rows` rows of `x`, with `weights`."""
     autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
     stored = torch.float32 if autocast else x.dtype
-    for weight in weights:
-        if not has_own_memory(weight) or (weight.dtype, weight.device) != (stored, x.device):
-            raise Unfit(f"a weight is not an ordinary {stored} tensor on {x.device}")
+    require_ordinary(weights, stored, x.device)
     if not x.is_floating_point():
         raise Unfit(f"the input is {x.dtype}")
     dtype = output_dtype = torch.get_autocast_dtype(x.device.type) if autocast else stored

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from worldnets._base.tensors import has_own_memory
 from worldnets.accel import gate, stack, winograd
 from worldnets.accel.blocks import Tail, fused_activation, present
 from worldnets.accel.gate import Plan, Unfit
@@ -41,10 +40,7 @@ def _convolution(conv: nn.Conv2d, frames: int, channels: int, height: int, width
     settings = conv.stride, conv.padding, conv.dilation, conv.padding_mode, weight.shape[1:]
     if settings != ((1, 1), (side // 2,) * 2, (1, 1), "zeros", (channels, side, side)):
         raise Unfit("a convolution does not keep the size of the frames")
-    if not all(
-        x.dtype == torch.float32 and x.is_cpu and has_own_memory(x) for x in present(weight, bias)
-    ):
-        raise Unfit("a weight is not an ordinary float32 tensor on the CPU")
+    gate.require_ordinary(present(weight, bias), torch.float32, torch.device("cpu"))
     method, bias = convolve_same, vector(bias, weight.shape[0])
     if winograd.pays(weight, frames, (height, width)):
         method = winograd.convolve

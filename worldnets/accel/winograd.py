@@ -51,5 +51,5 @@ class _Convolve(torch.autograd.Function):
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`(N, H, W, C)` to `(N, H, W, O)`, where it `pays`."""
-    inputs = x.contiguous(), weight, None if bias is None else bias.contiguous()
+    inputs = x.contiguous(), weight, bias
     return _Convolve.apply(*inputs) if torch.is_grad_enabled() else _forward(*inputs)

@@ -16,6 +16,7 @@ from worldnets.layers.base import (
     fold_images,
     unfold_images,
 )
+from worldnets.layers.patches import cropped, padded
 
 
 class FiLM(Composite):
@@ -76,17 +77,6 @@ class FourierFeatures(nn.Module):
         return torch.cat((angles.cos(), angles.sin()), -1).to(self.frequencies.dtype)
 
 
-def padded(x: Tensor, multiple: int) -> Tensor:
-    """`(..., H, W)`, with zeros below and to the right until `multiple` divides both sides."""
-    below, right = (-side % multiple for side in x.shape[-2:])
-    return F.pad(x, (0, right, 0, below)) if below or right else x
-
-
-def cropped(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `padded`. Even an idle crop would copy the gradient, in another layout."""
-    return x if x.shape[-2:] == like.shape[-2:] else x[..., : like.shape[-2], : like.shape[-1]]
-
-
 def patches(x: Tensor, side: int) -> Tensor:
     """`(N, C, H, W)` with each square of pixels as channels, after padding to whole squares."""
     x = rearrange(padded(x, side), "n c (h i) (w j) -> n h w (c i j)", i=side, j=side)
@@ -95,7 +85,8 @@ def patches(x: Tensor, side: int) -> Tensor:
 
 def pixels(x: Tensor, side: int, like: Tensor) -> Tensor:
     """The inverse of `patches`, at the size of `like`."""
-    return cropped(rearrange(x, "n (c i j) h w -> n c (h i) (w j)", i=side, j=side), like)
+    x = rearrange(x, "n (c i j) h w -> n c (h i) (w j)", i=side, j=side)
+    return cropped(x, like.shape[-2:])
 
 
 def pixel_grid(like: Tensor) -> Tensor:

@@ -13,6 +13,17 @@ def patch_grid(size: tuple[int, int], patch: int) -> tuple[int, int]:
     return -(-size[0] // patch), -(-size[1] // patch)
 
 
+def padded(x: Tensor, multiple: int) -> Tensor:
+    """`(..., H, W)`, with zeros below and to the right until `multiple` divides both sides."""
+    below, right = (-side % multiple for side in x.shape[-2:])
+    return F.pad(x, (0, right, 0, below)) if below or right else x
+
+
+def cropped(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The inverse of `padded`. Even an idle crop would copy the gradient, in another layout."""
+    return x if x.shape[-2:] == size else x[..., : size[0], : size[1]]
+
+
 def patchify(images: Tensor, patch: int) -> Tensor:
     """`(*B, C, H, W)` to `(*B, patches, C * patch * patch)`, row by row.
 
@@ -24,9 +35,10 @@ def patchify(images: Tensor, patch: int) -> Tensor:
     """
     if images.dim() < 3:
         raise ValueError(f"patchify expects shape (..., C, H, W), got {tuple(images.shape)}.")
-    (height, width), patch = images.shape[-2:], as_size(patch, "patch")
-    padded = F.pad(images, (0, -width % patch, 0, -height % patch))
-    return rearrange(padded, "... c (h p) (w q) -> ... (h w) (c p q)", p=patch, q=patch)
+    patch = as_size(patch, "patch")
+    return rearrange(
+        padded(images, patch), "... c (h p) (w q) -> ... (h w) (c p q)", p=patch, q=patch
+    )
 
 
 def unpatchify(patches: Tensor, patch: int, size: tuple[int, int]) -> Tensor:
@@ -38,4 +50,4 @@ def unpatchify(patches: Tensor, patch: int, size: tuple[int, int]) -> Tensor:
             f"{tuple(patches.shape)}. Pass the `patch` and the size that they were cut with."
         )
     pattern = "... (h w) (c p q) -> ... c (h p) (w q)"
-    return rearrange(patches, pattern, h=rows, p=patch, q=patch)[..., : size[0], : size[1]]
+    return cropped(rearrange(patches, pattern, h=rows, p=patch, q=patch), size)

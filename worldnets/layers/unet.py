@@ -18,8 +18,9 @@ from worldnets.layers.base import (
     fold_images,
     unfold_images,
 )
-from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, cropped, groups_of, padded
+from worldnets.layers.conditioning import AdaptiveGroupNorm, FiLM, groups_of
 from worldnets.layers.factories import ModuleType, create_layer_with_args, per_layer
+from worldnets.layers.patches import cropped, padded
 
 Norm = Callable[[int, int], nn.Module]  # from the channels and the condition's width
 
@@ -38,7 +39,7 @@ class ZeroConv2d(_Conv):
         nn.init.zeros_(self.weight)
 
 
-class _Down(_Conv):
+class _Down(nn.Conv2d):
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, 3, stride=2, padding=1)
 
@@ -185,7 +186,7 @@ class UNet(Composite):
             y = up(y)
             for block in blocks.children():
                 y = block(torch.cat((y, skips.pop()), 1), condition)
-        return unfold_images(cropped(y, x) if self.ups else y, x)
+        return unfold_images(cropped(y, x.shape[-2:]) if self.ups else y, x)
 
     def _example_inputs(self) -> tuple[object, ...]:
         return self._zeros((self.in_channels, 64, 64)), self._zeros(self.condition_dim)
