@@ -29,3 +29,10 @@ def test_barely_trained_models_fill_the_table_at_chance(memory, capsys):
 def test_each_kind_of_dynamics_learns_a_short_delay(memory):
     results = memory.main(["--delays", "8"])
     assert all(share > 0.8 and error < 0.5 for share, error in results.values())
+
+
+@pytest.mark.slow
+@pytest.mark.lengthy
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_state_space_recalls_over_64_steps(memory, seed):
+    assert memory.trial("state_space", 64, seed)[0] >= 0.9

@@ -124,6 +124,14 @@ def test_the_state_space_layer_starts_from_eight_copies_of_hippo():
 
 
 @torch.no_grad()
+def test_a_retentive_layers_slow_states_hear_an_input_as_its_fast_ones_do():
+    layer = wn.StateSpaceLayer(64, 128, retentive=True)
+    _, (state,) = layer(torch.randn(256, 1, 64))
+    power = state.square().mean(0).view(2, -1).sum(0)[layer.log_step.argsort()]
+    assert [x.mean().item() for x in power.chunk(2)] == pytest.approx([1, 1], rel=0.15)
+
+
+@torch.no_grad()
 def test_eigenvalues_that_training_pushed_past_zero_stay_stable():
     layer = wn.StateSpaceLayer(2, 4)
     layer.eigenvalues[:4], layer.log_step[:] = 5.0, math.log(0.1)

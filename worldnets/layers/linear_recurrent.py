@@ -99,12 +99,17 @@ class StateSpaceLayer(_LinearRecurrence):
     Args:
         width: Of the input u and the output y.
         state_size: The number of complex states.
+        retentive: Start with b B of one scale in all states, and with a tenth of the frequencies.
+            By R2I's start, a slow state barely hears its input, and a short run forgets early.
 
     Shape: `(*B, T, width)` to the same, and a carry. See `Attention.forward`.
     """
 
-    def __init__(self, width: int, state_size: int = 128) -> None:
+    retentive = False
+
+    def __init__(self, width: int, state_size: int = 128, *, retentive: bool = False) -> None:
         super().__init__()
+        self.retentive = retentive
         self.input_dim = self.output_dim = width = as_size(width, "width")
         self._state_dim = 2 * as_size(state_size, "state_size")
         self.eigenvalues = nn.Parameter(torch.empty(self._state_dim))
@@ -130,6 +135,9 @@ class StateSpaceLayer(_LinearRecurrence):
         b, c = self.to_state.weight[:size], math.sqrt(2) * self.from_state.weight[:, :size]
         self.to_state.weight.copy_(torch.cat((real.T @ b, -imag.T @ b)))
         self.from_state.weight.copy_(torch.cat((c @ real, -c @ imag), 1))
+        if self.retentive:
+            self.to_state.weight.div_(self.log_step.exp().repeat(2)[:, None])
+            self.eigenvalues[size:] /= 10
 
     def forward(
         self,

@@ -12,20 +12,22 @@ UNLIMITED = 2**31
 _OLD_FADING = 3.0  # as the layers have it, and weights that were stored without one
 
 
-class _Noting(torch.autograd.Function):
-    """The identity, whose backward pass raises `steps` to `length`."""
+class _Raising(torch.autograd.Function):
+    """The identity, whose backward pass raises `record` to `floor`."""
 
     @staticmethod
-    def forward(x: Tensor, steps: Tensor, length: int) -> Tensor:
+    def forward(x: Tensor, record: Tensor, floor: Tensor | int) -> Tensor:
         return x.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-        _, ctx.steps, ctx.length = inputs
+    def setup_context(
+        ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | int], output: Tensor
+    ) -> None:
+        _, ctx.record, ctx.floor = inputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        ctx.steps.clamp_(min=ctx.length)
+        ctx.record.clamp_(min=ctx.floor)
         return grads[0], None, None
 
 
@@ -37,6 +39,8 @@ class TrainedLength(Upgrading):
 
     Args:
         fading: For linear recurrences: e to the minus this is left of an input after that length.
+        cut_fading: What it becomes once a window was cut from a longer episode, without its state.
+            Such windows never show the model a full state, so little may be left beyond them.
 
     Attributes:
         steps: That length, as a buffer. It is 0 before training, which sets no limit.
@@ -45,9 +49,9 @@ class TrainedLength(Upgrading):
     steps: Tensor
     _fading: float | None = None
 
-    def __init__(self, fading: float | None = None) -> None:
+    def __init__(self, fading: float | None = None, cut_fading: float = _OLD_FADING) -> None:
         super().__init__()
-        self._fading = fading
+        self._fading, self._cut_fading = fading, cut_fading
         if fading is not None:  # a buffer, so that stored weights keep theirs
             self.register_buffer("fading", torch.tensor(fading))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
@@ -57,10 +61,20 @@ class TrainedLength(Upgrading):
         if self._fading is not None:
             self.get_buffer("fading").fill_(self._fading)
 
-    def note(self, x: Tensor, length: int, learner: nn.Module) -> Tensor:
-        """`x`, whose backward pass counts as training on `length` steps, if `learner` learns."""
-        is_counted = self.training and learns(learner) and not is_transformed()
-        return _Noting.apply(x, self.steps, length) if is_counted else x
+    def note(
+        self, x: Tensor, length: int, learner: nn.Module, first: Tensor | None = None
+    ) -> Tensor:
+        """`x`, whose backward pass counts as training on `length` steps, if `learner` learns.
+
+        `first` `(*B, T)` are the `is_first` flags of windows that began without a state.
+        """
+        if not (self.training and learns(learner)) or is_transformed():
+            return x
+        if first is not None and self._fading is not None:
+            fading = self.get_buffer("fading")
+            tightens = ~first.any(-1).all() & (fading < _OLD_FADING)
+            x = _Raising.apply(x, fading, self._cut_fading * tightens.to(fading.dtype))
+        return _Raising.apply(x, self.steps, length)
 
     def forward(self) -> Tensor:
         """The limit, as a scalar on the device."""

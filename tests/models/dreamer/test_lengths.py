@@ -1,6 +1,7 @@
 """A sequence model looks no further back than it has trained to."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 
 import worldnets as wn
 from tests.observations.samples import random_batch, scramble, small
+from worldnets.run import fit
 from worldnets.spaces import Vector
 
 TORQUE = Vector(1, low=-1, high=1)
@@ -65,6 +67,23 @@ def test_the_error_stays_level_far_past_the_trained_length(preset, length, seed)
     assert early < 0.8 * unchanged and late < 1.5 * early
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, *(pytest.param(x, marks=pytest.mark.lengthy) for x in (2, 3))])
+def test_so_does_that_of_a_tiny_state_space_by_its_own_recipe(seed):
+    torch.manual_seed(seed)
+    model = wn.create_model("state_space", Vector(2), TORQUE, reward=False, continuation=False)
+    data = swings(64, 200)
+    rows = [
+        {"obs": x, "prev_action": a} for x, a in zip(data["obs"], data["prev_action"], strict=True)
+    ]
+    replay = wn.replay.from_episodes(rows, Vector(2), TORQUE, seed=seed)
+    fit(wn.accelerate(model), replay, replace(model.recipe, batch_size=16, length=16, updates=500))
+    data = swings(512, 140)
+    early, late = (one_step_error(model.eval(), data, context) for context in (6, 128))
+    print(f"{early:.6f} after 6 steps, {late / early:.2f} times that after 128")
+    assert early < 0.05 * data["obs"].diff(dim=1).square().mean() and late < 1.5 * early
+
+
 def steps_read(model, length):
     """How many earlier observations reach the last deter of a sequence."""
     embed, rest = torch.randn(1, length, 8, requires_grad=True), torch.zeros(1, length, 1)
@@ -110,9 +129,18 @@ def test_only_training_counts_and_the_count_is_saved(tmp_path):
     assert steps_read(model, 30) == steps_read(wn.load(tmp_path / "model"), 30) == 3
 
 
-@pytest.mark.parametrize(("core", "fading"), [("state_space", 1.4), ("min_gru", 3)])
+@pytest.mark.parametrize(
+    ("changes", "starts", "goes_on", "fading"),
+    [
+        ({}, [0, 4], False, 1.4),
+        ({}, [0, None], True, 1.4),
+        ({}, [0, None], False, 3),
+        ({"tiny": True}, [0, None], False, 6),
+        ({"core": "min_gru"}, [0, 4], False, 3),
+    ],
+)
 @torch.no_grad()
-def test_a_linear_recurrence_fades_over_the_trained_length(core, fading):
+def test_a_linear_recurrence_fades_over_the_trained_length(changes, starts, goes_on, fading):
     def echo(steps=10):
         """What a change of the first layer's carry leaves after so many steps."""
         dynamics, zeros = model.dynamics, torch.zeros(2, steps, 1)
@@ -123,11 +151,19 @@ def test_a_linear_recurrence_fades_over_the_trained_length(core, fading):
         ).last
         return last.carry[0][1] - last.carry[0][0]
 
-    model = wn.WorldModel(Vector(2), TORQUE, small("state_space", core=core)).double()
-    untrained = echo()
+    model = wn.WorldModel(Vector(2), TORQUE, small("state_space", **changes)).double()
+    untrained, batch = echo(), random_batch(model, 2, 10)
+    batch["is_first"] = torch.tensor([[t == start for t in range(10)] for start in starts])
     with torch.enable_grad():
-        model(random_batch(model, 1, 10)).loss.backward()
+        model(batch, state=model.initial(2) if goes_on else None).loss.backward()
     assert_close(echo(), untrained * math.exp(-fading), atol=0, rtol=1e-4)
+
+
+def test_weights_that_were_stored_without_a_fading_keep_theirs_in_training():
+    model = wn.create_model("state_space", Vector(2), TORQUE, reward=False, continuation=False)
+    model.load_state_dict({k: x for k, x in model.state_dict().items() if "fading" not in k})
+    model({name: x[:, 1:] for name, x in swings(2, 6).items()}).loss.backward()
+    assert model.dynamics.core.trained_length.fading == 3
 
 
 @pytest.mark.parametrize("preset", ["v3", "state_space"])

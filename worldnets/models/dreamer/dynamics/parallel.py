@@ -22,7 +22,8 @@ from worldnets.models.dreamer.dynamics.recurrent import RecurrentDynamics
 from worldnets.models.dreamer.dynamics.rssm import Whole, like
 from worldnets.models.dreamer.dynamics.state import CarriedState, RSSMState
 
-_FADING = 1.4  # more forgets a cue within a window, and less drifts in a long episode
+_FADING = 1.4  # more forgets a cue within a window
+_CUT_FADING = {False: 3.0, True: 6.0}  # by `retentive`; less drifts in a long episode
 _LIMITED = Attention, TransformerBlock, StateSpaceLayer, MinGRU
 
 
@@ -59,9 +60,9 @@ class SequenceCore(Composite):
         self.deter_dim = required(layers[-1], "layers", "output_dim")
         widths = stoch_dim + action_dim, required(layers[0], "layers", "input_dim")
         self.stem = DreamerMLP(*widths, [as_size(hidden, "hidden")], **style)
-        fades = any(isinstance(layer, StateSpaceLayer) for layer in layers)
+        cuts = [_CUT_FADING[x.retentive] for x in layers if isinstance(x, StateSpaceLayer)]
         self.norm = RMSNorm(self.deter_dim)
-        self.trained_length = TrainedLength(_FADING if fades else None)
+        self.trained_length = TrainedLength(_FADING, max(cuts)) if cuts else TrainedLength()
         # A key-value cache for every row would outweigh a replay's observations.
         self.stores_carry = not any(isinstance(part, Attention) for part in self.modules())
 

@@ -207,7 +207,8 @@ class RSSM(FastModule):
         inputs = self._start(state, lead), *fold((codes, embed, resets), lead), noise
         states, last, posterior = unfold(self._infer(*inputs), lead)
         if isinstance(trained := getattr(self.core, "trained_length", None), TrainedLength):
-            states = states._replace(deter=trained.note(states.deter, length, self.core))
+            first = resets if state is None else None
+            states = states._replace(deter=trained.note(states.deter, length, self.core, first))
         return Filtered(states, last, self.latent.prior(states.deter.to(codes.dtype)), posterior)
 
     def filter(self, *inputs: Any, **keywords: Any) -> Filtered:

@@ -139,7 +139,7 @@ class Config(Fields):
         if self.core == "transformer":
             return TransformerBlock(width, self.heads, kv_heads=self.kv_heads, window=self.window)
         if self.core == "state_space":
-            return StateSpaceLayer(width, self.state_size)
+            return StateSpaceLayer(width, self.state_size, retentive=self.tiny)
         return MinGRU(width, width)
 
     def _build_objectives(self, embed_dim: int) -> dict[str, nn.Module]:
