@@ -45,14 +45,14 @@ class LeWMConfig(Shared):
     """The embedding of each camera. That of a vector is at most as wide as the vector."""
     plain_vectors: int = 0
     """The embedding of a vector of up to so many values is its z-scores, which cannot collapse."""
-    encoder: Literal["vit", "cnn"] = "vit"
+    encoder: Literal["vit", "cnn", "keypoints"] = "vit"
     image_size: int = 224
     """Images are resized to this side, and a ViT's positions learnt for it. See `resize`."""
     resize: bool = True
     """False gives a ViT the images as they are, with its positions interpolated."""
     patch: int = 14
     encoder_width: int = 192
-    """Of the ViT, of a vector's MLP, or of the CNN's last layer."""
+    """Of the ViT, of a vector's MLP, or of the CNN's last layer; or twice the keypoints."""
     encoder_layers: int = 12
     encoder_heads: int = 3
     encoder_hidden: int | None = None
@@ -72,6 +72,8 @@ class LeWMConfig(Shared):
     """Of the squared change of the embedding from step to step. The authors have none."""
     slow_goals: bool = False
     """Measure a goal's distance in steps: each direction over how fast it changes in training."""
+    rms_goals: bool = False
+    """Sum each key's root mean square, so that a wide or a far key does not drown the others."""
     directions: int = 1024
     """SIGReg's."""
 
@@ -118,15 +120,19 @@ DINO_SIZES: dict[str, dict[str, Any]] = {
 
 
 def lewm_recipe(config: LeWMConfig, only_vectors: bool) -> Recipe:
-    """AdamW, on windows of the history and one step."""
-    recipe = Recipe(weight_decay=1e-3, clip=1, length=config.history + 1, schedule="cosine")
+    """On windows of the history and one step: AdamW, or Muon for a laptop's keypoints."""
+    length = config.history + 1
+    if config.tiny and config.encoder == "keypoints":
+        muon: Any = {"optimizer": "muon", "lr": 1.5e-3, "warmup": 20, "weight_decay": 0.1}
+        return Recipe(**muon, batch_size=64, length=length, updates=5000)
+    recipe = Recipe(weight_decay=1e-3, clip=1, length=length, schedule="cosine")
     if config.tiny:
         return replace(recipe, lr=2e-3, batch_size=64, updates=8000 if only_vectors else 2000)
     return replace(recipe, lr=5e-5, batch_size=128, updates=100_000)
 
 
 def dino_recipe(config: DinoConfig) -> Recipe:
-    """Likewise, or Muon for a laptop."""
+    """AdamW, or Muon for a laptop."""
     recipe = Recipe(batch_size=32, length=config.history + 1)
     if config.tiny:
         return replace(recipe, optimizer="muon", lr=3e-3, warmup=20, updates=1500)

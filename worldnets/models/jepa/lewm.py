@@ -19,7 +19,7 @@ from worldnets.models.jepa.networks import CameraEncoder, OwnEncoder, Pace, Pred
 from worldnets.models.jepa.search import is_stock, roll_out
 from worldnets.objectives import SIGReg
 from worldnets.observations import keys
-from worldnets.spaces import Image, Vector
+from worldnets.spaces import Image, Schema, Vector
 from worldnets.spaces.batch import Batch
 from worldnets.spaces.schema import Checked
 from worldnets.training.recipe import Recipe
@@ -82,6 +82,8 @@ class LeWM(JEPA, FastModule):
         parts = take_parts(changes)
         if size == "tiny" and parts.get("data") is not None:
             changes = {"plain_vectors": 64} | changes
+            if any(isinstance(x, Image) for x in Schema(obs_space).leaves.values()):
+                changes = {"encoder": "keypoints", "rms_goals": True} | changes
         config = LeWMConfig.changed(by_size(LEWM_SIZES, size), changes | {"decoder": decoder})
         return cls(obs_space, action_space, config, **parts)
 
@@ -141,7 +143,9 @@ class LeWM(JEPA, FastModule):
         costs = []
         for key, target in goal.items():
             offset = upcast(features[..., (own := self._slice(key))] - target)
-            costs.append(offset.square().sum(-1) if self.pace is None else self.pace(offset, own))
+            cost = offset.square().sum(-1) if self.pace is None else self.pace(offset, own)
+            is_rms = self.config.rms_goals  # the floor keeps the gradient finite at the goal
+            costs.append((cost / self.widths[key] + 1e-12).sqrt() if is_rms else cost)
         return torch.stack(costs).sum(0)
 
     @property

@@ -1,5 +1,7 @@
 """LeWM's networks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from worldnets._base.tensors import constant
 from worldnets.functional import upcast
 from worldnets.layers.base import Composite, placement
 from worldnets.layers.cnn import CNN
+from worldnets.layers.conditioning import pixel_grid
 from worldnets.layers.mlp import MLP
 from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import AdaLNBlock, ViT
@@ -20,10 +23,16 @@ from worldnets.training.standardizer import Standardizer
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation
 _CHANGE = 0.1  # about what a step moves an embedding of unit variance
+_HALVING: Any = {"kernel_size": 4, "stride": 2, "padding": 1}
+
+
+def _normalized(norm: nn.Module, x: Tensor) -> Tensor:
+    """By a batch norm, whose batch is that of all ranks."""
+    return on_joined(norm, x) if norm.training else norm(x)
 
 
 class Projector(Composite):
-    """Linear, BatchNorm, GELU, linear, on `(*B, input_dim)`. The batch is that of all ranks."""
+    """Linear, BatchNorm, GELU, linear, on `(*B, input_dim)`."""
 
     def __init__(self, input_dim: int, hidden: int, output_dim: int) -> None:
         super().__init__()
@@ -31,21 +40,39 @@ class Projector(Composite):
         self.narrow = nn.Linear(hidden, output_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = self.widen(x.reshape(-1, x.shape[-1]))
-        rows = on_joined(self.norm, rows) if self.training else self.norm(rows)
+        rows = _normalized(self.norm, self.widen(x.reshape(-1, x.shape[-1])))
         return self.narrow(nn.functional.gelu(rows)).reshape(
             *x.shape[:-1], self.narrow.out_features
         )
 
 
+class SpatialSoftmax(Composite):
+    """Images `(*B, C, H, W)` to the places `(*B, 2 count)` of a CNN's heat maps, in [-1, 1].
+
+    After Levine et al. (2016). A flattened grid is slow to learn places within its cells.
+    """
+
+    def __init__(self, in_channels: int, count: int, halvings: int) -> None:
+        super().__init__()
+        self.features = CNN(in_channels, [count] * halvings, **_HALVING)
+        self.heat, self.norm = nn.Conv2d(count, count, 3, padding=1), nn.BatchNorm2d(count)
+
+    def forward(self, x: Tensor) -> Tensor:
+        images = x.reshape(-1, *x.shape[-3:]).contiguous(memory_format=torch.channels_last)
+        heat = _normalized(self.norm, self.heat(self.features(images)))
+        places = heat.flatten(2).softmax(-1) @ pixel_grid(heat).flatten(-2).mT
+        return places.reshape(*x.shape[:-3], 2 * self.heat.out_channels)
+
+
 class CameraEncoder(Composite):
-    """A raw image `(*B, ...)` to `(*B, output_dim)`, by a ViT's class token or by a small CNN."""
+    """A raw image `(*B, ...)` to `(*B, output_dim)`: by a ViT's class token, a CNN or keypoints."""
 
     def __init__(self, spec: Image, config: LeWMConfig) -> None:
         super().__init__()
         self.spec, self.output_dim, width = spec, config.embed_dim, config.encoder_width
-        self.side = config.image_size if config.resize or config.encoder == "cnn" else None
-        self.net: ViT | CNN
+        self.side = config.image_size if config.resize or config.encoder != "vit" else None
+        self.net: ViT | CNN | SpatialSoftmax
+        half = max(width // 2, 1)
         if config.encoder == "vit":
             self.net = ViT(
                 spec.channels,
@@ -56,9 +83,12 @@ class CameraEncoder(Composite):
                 heads=config.encoder_heads,
                 hidden=config.encoder_hidden,
             )
+        elif config.encoder == "keypoints":
+            self.net = SpatialSoftmax(spec.channels, half, max(config.encoder_layers - 1, 1))
+            width = 2 * half
         else:
-            channels = [max(width // 2, 1), *[width] * (config.encoder_layers - 1)]
-            self.net = CNN(spec.channels, channels, kernel_size=4, stride=2, padding=1)
+            channels = [half, *[width] * (config.encoder_layers - 1)]
+            self.net = CNN(spec.channels, channels, **_HALVING)
             width *= (config.image_size >> config.encoder_layers) ** 2
         self.projector = Projector(width, config.projector_hidden, config.embed_dim)
 
@@ -67,7 +97,8 @@ class CameraEncoder(Composite):
         statistics = _IMAGENET if self.spec.channels == 3 else ((0.45,), (0.225,))
         mean, std = (constant(each, x.dtype, x)[:, None, None] for each in statistics)
         y = self.net((x - mean) / std)
-        return self.projector(y[..., 0, :] if isinstance(self.net, ViT) else y.flatten(-3))
+        y = y[..., 0, :] if isinstance(self.net, ViT) else y.flatten(x.dim() - 3)
+        return self.projector(y)
 
 
 class VectorEncoder(Composite):
