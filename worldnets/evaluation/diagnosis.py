@@ -6,6 +6,7 @@ from typing import NamedTuple
 from worldnets.evaluation.report import USES_ACTIONS, Report, share
 
 _CLEARLY = 0.9  # an error below this fraction of the baseline's is more than noise
+_COPIED = 1e-9  # and below this, the features are the observation itself
 
 
 class Finding(NamedTuple):
@@ -82,9 +83,9 @@ def _of_key(key: str, held_out: Report, overfitted: dict[str, float]) -> list[Fi
         findings, advice = [Finding("loses", key, f"The model does not beat {against}")], f"{more}."
     seen = errors["reconstruction"] * ratio / max(errors["prediction"], 1e-300)
     if key.startswith("obs") and ratio > _CLEARLY and seen < 0.5:
-        text = (
-            f"It reconstructs {name}, at {share(seen)} times that error, but does not predict it."
-        )
+        sees = f"reconstructs {name}, at {share(seen)} times that error"
+        sees = sees if seen > _COPIED else f"sees all of {name}"
+        text = f"It {sees}, but does not predict it."
         findings.append(Finding("only reconstructs", key, text))
         advice = f"{more}, or add the keys that tell what happens next."
     if key in overfitted:

@@ -12,7 +12,7 @@ import worldnets as wn
 from tests.observations.samples import scramble
 from worldnets._base.states import select
 from worldnets.models.jepa import lewm
-from worldnets.models.jepa.networks import Pace
+from worldnets.models.jepa.networks import Pace, SpatialSoftmax
 from worldnets.spaces import Discrete, Image, Vector
 from worldnets.testing import random_batch
 from worldnets.training.standardizer import Standardizer
@@ -109,6 +109,39 @@ def test_a_standardizer_has_the_statistics_of_all_its_batches(sizes):
     for x in batches:
         scale.update(x)
     assert_close((scale.variance, scale.mean), torch.var_mean(torch.cat(batches), 0, correction=0))
+
+
+@given(st.integers(0, 5), st.integers(0, 7))
+@torch.no_grad()
+def test_a_keypoint_lies_at_its_heat_maps_peak(row, column):
+    net, heat = SpatialSoftmax(2, 2, 1).eval(), torch.zeros(3, 1, 2, 6, 8)
+    net.features = nn.Identity()
+    nn.init.dirac_(net.heat.weight)
+    heat[..., 0, row, column] = 50
+    wanted = torch.tensor([(column + 0.5) / 4 - 1, (row + 0.5) / 3 - 1, 0, 0])
+    assert_close(net(heat), wanted.expand(3, 1, 4))
+
+
+def test_rms_goals_add_each_keys_root_mean_square():
+    model = build("lewm", rms_goals=True, slow_goals=False)
+    goal = {"left": torch.full((12,), 3.0), "arm": torch.full((3,), -4.0)}
+    features = torch.zeros(model.feature_dim, requires_grad=True)
+    assert model.goal_cost(features, goal).item() == pytest.approx(7)
+    model.goal_cost(features, {"arm": torch.zeros(3)}).backward()
+    assert not features.grad.any()
+
+
+def test_given_data_a_tiny_lewm_learns_keypoints_and_is_saved_with_them(tmp_path):
+    batch = random_batch(build("lewm"), 1, 12)
+    episode = select({name: batch[name] for name in ("obs", "prev_action")}, 0)
+    model = build("lewm", data=wn.replay.from_episodes([episode], OBS, ACTIONS))
+    model(batch).loss.backward()
+    cameras = [x for x in model.modules() if isinstance(x, SpatialSoftmax)]
+    assert len(cameras) == 2 and all(x.heat.weight.grad.any() for x in cameras)
+    wn.save(model, tmp_path / "model")
+    loaded = wn.load(tmp_path / "model").eval()
+    assert_close(loaded.encode(batch["obs"]), model.eval().encode(batch["obs"]))
+    assert loaded.config.rms_goals and loaded.recipe.optimizer == "muon"
 
 
 def test_a_distance_counts_in_steps_of_each_direction():
