@@ -4,7 +4,7 @@ python benchmarks/pusht.py record pusht.zarr replays.npz
 worldnets fit replays.npz --logdir outputs/pusht
 python benchmarks/pusht.py goals pusht.zarr outputs/pusht
 
-From frames, record with --frames, and fit with --stride 5 --resize 48 --context 2 --horizon 5.
+From frames, record with --frames, and fit with --model lewm --stride 2 --resize 48 --updates 12000.
 
 pusht.zarr is Diffusion Policy's (Chi et al. 2023). It needs: pip install gym-pusht "pymunk<7"
 """

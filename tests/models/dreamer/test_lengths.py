@@ -79,8 +79,9 @@ def test_so_does_that_of_a_tiny_state_space_by_its_own_recipe(seed):
     replay = wn.replay.from_episodes(rows, Vector(2), TORQUE, seed=seed)
     fit(wn.accelerate(model), replay, replace(model.recipe, batch_size=16, length=16, updates=500))
     data = swings(512, 140)
-    early, late = (one_step_error(model.eval(), data, context) for context in (6, 128))
-    print(f"{early:.6f} after 6 steps, {late / early:.2f} times that after 128")
+    *within, late = (one_step_error(model.eval(), data, steps) for steps in (6, 10, 15, 128))
+    early = sum(within) / len(within)  # errors this small differ by half from one step to the next
+    print(f"{early:.6f} within a window, {late / early:.2f} times that after 128")
     assert early < 0.05 * data["obs"].diff(dim=1).square().mean() and late < 1.5 * early
 
 
