@@ -210,6 +210,8 @@ def generators_decide(model: Model) -> None:
 def training(model: Model) -> None:
     """The loss is a finite scalar, reaches every weight, and falls under `make_optimizer`."""
     batch, optimizer, losses = random_batch(model), model.make_optimizer(3e-4), []
+    with torch.enable_grad():  # a first backward pass sets how far a sequence model looks back
+        model.train()(batch).loss.backward()
     for _ in range(4):
         torch.manual_seed(0)
         optimizer.zero_grad()
