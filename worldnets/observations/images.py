@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from worldnets.observations import keys
 from worldnets.observations.geometry import Stages
 from worldnets.spaces import Image
 
-_HALVING = {"kernel_size": 4, "stride": 2, "padding": 1}
+HALVING: dict[str, Any] = {"kernel_size": 4, "stride": 2, "padding": 1}
 
 
 def _order(source: str, target: str, rank: int) -> list[int]:
@@ -83,8 +84,8 @@ class ImageEncoder(Composite):
             block = dreamer_block_args(norm, init)
             block["layer_args"] |= {
                 "pooled": {"kernel_size": kernel},
-                "strided": _HALVING,
-                "valid": _HALVING | {"padding": 0},
+                "strided": HALVING,
+                "valid": HALVING | {"padding": 0},
             }[group.net]
             layer = PooledConv2d if group.net == "pooled" else Conv2d
             width = sum(group.image_channels)
@@ -182,7 +183,7 @@ class _GridDecoder(Composite):
         hidden = len(channels) - 1
         geometry = {
             "pooled": [{"kernel_size": kernel}] * len(channels),
-            "strided": [_HALVING] * len(channels),
+            "strided": [HALVING] * len(channels),
             "valid": [{"kernel_size": size, "stride": 2} for size in (5, 5, 6, 6)],
         }[group.net]
         layer_args = [block["layer_args"] | args for args in geometry]

@@ -1,13 +1,11 @@
 """LeWM's networks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from worldnets._base.tensors import constant
 from worldnets.functional import upcast
-from worldnets.layers.base import Composite, placement
+from worldnets.layers.base import Composite, fold_images, placement, unfold_images
 from worldnets.layers.cnn import CNN
 from worldnets.layers.conditioning import pixel_grid
 from worldnets.layers.mlp import MLP
@@ -15,7 +13,7 @@ from worldnets.layers.norm import LayerNorm
 from worldnets.layers.vit import AdaLNBlock, ViT
 from worldnets.models.jepa.config import LeWMConfig
 from worldnets.observations import keys
-from worldnets.observations.images import as_pictures
+from worldnets.observations.images import HALVING, as_pictures
 from worldnets.observations.own import encode_with, output_width
 from worldnets.spaces import Image, Schema, Vector
 from worldnets.training.joined import joined, on_joined
@@ -23,7 +21,6 @@ from worldnets.training.standardizer import Standardizer
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation
 _CHANGE = 0.1  # about what a step moves an embedding of unit variance
-_HALVING: Any = {"kernel_size": 4, "stride": 2, "padding": 1}
 
 
 def _normalized(norm: nn.Module, x: Tensor) -> Tensor:
@@ -54,14 +51,14 @@ class SpatialSoftmax(Composite):
 
     def __init__(self, in_channels: int, count: int, halvings: int) -> None:
         super().__init__()
-        self.features = CNN(in_channels, [count] * halvings, **_HALVING)
+        self.features = CNN(in_channels, [count] * halvings, **HALVING)
         self.heat, self.norm = nn.Conv2d(count, count, 3, padding=1), nn.BatchNorm2d(count)
 
     def forward(self, x: Tensor) -> Tensor:
-        images = x.reshape(-1, *x.shape[-3:]).contiguous(memory_format=torch.channels_last)
+        images = fold_images(x).contiguous(memory_format=torch.channels_last)
         heat = _normalized(self.norm, self.heat(self.features(images)))
         places = heat.flatten(2).softmax(-1) @ pixel_grid(heat).flatten(-2).mT
-        return places.reshape(*x.shape[:-3], 2 * self.heat.out_channels)
+        return unfold_images(places.flatten(1), x)
 
 
 class CameraEncoder(Composite):
@@ -88,7 +85,7 @@ class CameraEncoder(Composite):
             width = 2 * half
         else:
             channels = [half, *[width] * (config.encoder_layers - 1)]
-            self.net = CNN(spec.channels, channels, **_HALVING)
+            self.net = CNN(spec.channels, channels, **HALVING)
             width *= (config.image_size >> config.encoder_layers) ** 2
         self.projector = Projector(width, config.projector_hidden, config.embed_dim)
 
